@@ -1,0 +1,32 @@
+// Element types, and single elements in memory.
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "burnish.h"
+
+typedef burnish_dtype bn_dtype;
+
+bool bn_is_float(bn_dtype type);
+bool bn_is_unsigned(bn_dtype type);  // bool counts as unsigned
+static inline bool bn_is_half(bn_dtype type) { return type == BURNISH_FLOAT16 || type == BURNISH_BFLOAT16; }
+// The type with that burnish_dtype_name, or BURNISH_NO_TYPE.
+bn_dtype bn_dtype_named(const char *name);
+
+// Rounding is to nearest, ties to even.
+float bn_from_float16(uint16_t bits);
+float bn_from_bfloat16(uint16_t bits);
+uint16_t bn_to_float16(float value);
+uint16_t bn_to_bfloat16(float value);
+
+// Element `index` of an array that need not be aligned. Reals become integers by truncation, saturating.
+double bn_read_real(bn_dtype type, const void *data, int64_t index);
+int64_t bn_read_integer(bn_dtype type, const void *data, int64_t index);
+void bn_write_real(bn_dtype type, void *data, int64_t index, double value);
+void bn_write_integer(bn_dtype type, void *data, int64_t index, int64_t value);
+
+// The most elements that one tensor may have.
+#define BN_MAX_ELEMENTS ((int64_t)1 << 40)
+// The tensor's bytes. Fails with `code` on an unknown type, a bad rank, a negative size or too many elements.
+size_t bn_tensor_size(const burnish_tensor *tensor, burnish_code code);

@@ -1,0 +1,23 @@
+// Whole-file reads and writes. Failures name the path and the system's reason.
+#pragma once
+
+#include "base/arena.h"
+
+typedef struct {
+  const void *data;
+  size_t size;
+} bn_bytes;
+
+// A private copy, aligned to 64 bytes.
+bn_bytes bn_read_file(bn_arena *arena, const char *path);
+// A read-only mapping, for large files that are needed briefly.
+bn_bytes bn_map_file(bn_arena *arena, const char *path);
+// Writes beside `path` and renames, so that a reader or a crash sees the old file or the new one.
+// `durable` waits for the disk first, which a file that can be made again does not need.
+void bn_write_file(const char *path, const bn_bytes *parts, int count, bool durable);
+// Makes the folder and any missing parents.
+void bn_make_folder(const char *path);
+// Names a well-known kind of file by its first bytes ("a Git LFS pointer ..."), or gives NULL.
+const char *bn_recognize_file(bn_bytes file);
+
+#define BN_ENGINE_MAGIC "BURNISH\x1a"
