@@ -1,0 +1,144 @@
+#include "base/dtype.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+#include "base/arena.h"
+
+static const struct {
+  const char *name;
+  size_t size;
+  enum { SIGNED, UNSIGNED, REAL } kind;
+} types[] = {
+    [BURNISH_BOOL] = {"bool", 1, UNSIGNED},     [BURNISH_INT8] = {"int8", 1, SIGNED},
+    [BURNISH_INT16] = {"int16", 2, SIGNED},     [BURNISH_INT32] = {"int32", 4, SIGNED},
+    [BURNISH_INT64] = {"int64", 8, SIGNED},     [BURNISH_UINT8] = {"uint8", 1, UNSIGNED},
+    [BURNISH_UINT16] = {"uint16", 2, UNSIGNED}, [BURNISH_UINT32] = {"uint32", 4, UNSIGNED},
+    [BURNISH_UINT64] = {"uint64", 8, UNSIGNED}, [BURNISH_FLOAT16] = {"float16", 2, REAL},
+    [BURNISH_BFLOAT16] = {"bfloat16", 2, REAL}, [BURNISH_FLOAT32] = {"float32", 4, REAL},
+    [BURNISH_FLOAT64] = {"float64", 8, REAL},
+};
+
+static int row_of(bn_dtype type) { return (unsigned)type < (unsigned)BN_COUNT(types) ? (int)type : BURNISH_NO_TYPE; }
+
+const char *burnish_dtype_name(burnish_dtype dtype) { return types[row_of(dtype)].name; }
+size_t burnish_dtype_size(burnish_dtype dtype) { return types[row_of(dtype)].size; }
+bool bn_is_float(bn_dtype type) { return types[row_of(type)].kind == REAL; }
+bool bn_is_unsigned(bn_dtype type) { return types[row_of(type)].kind == UNSIGNED; }
+
+bn_dtype bn_dtype_named(const char *name) {
+  for (int type = 0; type < BN_COUNT(types); type++) {
+    if (types[type].name && !strcmp(types[type].name, name)) return type;
+  }
+  return BURNISH_NO_TYPE;
+}
+
+typedef union {
+  float value;
+  uint32_t bits;
+} word;
+
+float bn_from_bfloat16(uint16_t bits) { return (word){.bits = (uint32_t)bits << 16}.value; }
+
+uint16_t bn_to_bfloat16(float value) {
+  const uint32_t bits = (word){value}.bits;
+  return isnan(value) ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+float bn_from_float16(uint16_t bits) {
+  const uint32_t magnitude = bits & 0x7fff;
+  word result = {.bits = (magnitude << 13) + (magnitude >= 0x7c00 ? 0x70000000 : 0x38000000)};
+  if (magnitude < 0x400) result.value = (float)magnitude * 0x1p-24F;
+  result.bits |= (uint32_t)(bits & 0x8000) << 16;
+  return result.value;
+}
+
+uint16_t bn_to_float16(float value) {
+  const uint32_t sign = (word){value}.bits >> 16 & 0x8000, bits = (word){fabsf(value)}.bits;
+  if (bits >= 0x47800000) return sign | (isnan(value) ? 0x7e00 : 0x7c00);
+  // Floats near 0.5 are 2^-24 apart, as subnormal halves are, so the addition does the rounding.
+  if (bits < 0x38800000) return sign | ((word){fabsf(value) + 0.5F}.bits - 0x3f000000);
+  return sign | (bits - 0x38000000 + 0xfff + (bits >> 13 & 1)) >> 13;
+}
+
+// Burnish runs on little-endian processors, where an element is the start of a wider one.
+static uint64_t read_bits(bn_dtype type, const void *data, int64_t index) {
+  uint64_t bits = 0;
+  memcpy(&bits, (const char *)data + index * types[type].size, types[type].size);
+  return bits;
+}
+
+static void write_bits(bn_dtype type, void *data, int64_t index, uint64_t bits) {
+  memcpy((char *)data + index * types[type].size, &bits, types[type].size);
+}
+
+typedef union {
+  double value;
+  uint64_t bits;
+} long_word;
+
+static int64_t truncate_real(double value) {
+  if (isnan(value)) return 0;
+  return value >= 0x1p63 ? INT64_MAX : value < -0x1p63 ? INT64_MIN : (int64_t)value;
+}
+
+double bn_read_real(bn_dtype type, const void *data, int64_t index) {
+  const uint64_t bits = read_bits(type, data, index);
+  switch (type) {
+    case BURNISH_FLOAT16: return bn_from_float16(bits);
+    case BURNISH_BFLOAT16: return bn_from_bfloat16(bits);
+    case BURNISH_FLOAT32: return (word){.bits = bits}.value;
+    case BURNISH_FLOAT64: return (long_word){.bits = bits}.value;
+    case BURNISH_UINT64: return (double)bits;
+    default: return (double)bn_read_integer(type, data, index);
+  }
+}
+
+int64_t bn_read_integer(bn_dtype type, const void *data, int64_t index) {
+  if (bn_is_float(type)) return truncate_real(bn_read_real(type, data, index));
+  const uint64_t bits = read_bits(type, data, index);
+  const size_t spare = 64 - 8 * types[type].size;
+  if (type == BURNISH_BOOL) return bits != 0;
+  return bn_is_unsigned(type) ? (int64_t)bits : (int64_t)(bits << spare % 64) >> spare % 64;
+}
+
+void bn_write_real(bn_dtype type, void *data, int64_t index, double value) {
+  uint64_t bits;
+  switch (type) {
+    case BURNISH_FLOAT16: bits = bn_to_float16((float)value); break;
+    case BURNISH_BFLOAT16: bits = bn_to_bfloat16((float)value); break;
+    case BURNISH_FLOAT32: bits = (word){(float)value}.bits; break;
+    case BURNISH_FLOAT64: bits = (long_word){value}.bits; break;
+    case BURNISH_BOOL: bits = value != 0; break;
+    default: bits = truncate_real(value);
+  }
+  write_bits(type, data, index, bits);
+}
+
+void bn_write_integer(bn_dtype type, void *data, int64_t index, int64_t value) {
+  if (bn_is_float(type) || type == BURNISH_BOOL) {
+    bn_write_real(type, data, index, (double)value);
+  } else {
+    write_bits(type, data, index, value);
+  }
+}
+
+size_t bn_tensor_size(const burnish_tensor *tensor, burnish_code code) {
+  const size_t element = burnish_dtype_size(tensor->dtype);
+  if (!element) bn_fail(code, "element type %d is not supported", (int)tensor->dtype);
+  if (tensor->rank < 0 || tensor->rank > BURNISH_MAX_RANK) {
+    bn_fail(code, "rank %d is outside the limit of 0 to %d", tensor->rank, BURNISH_MAX_RANK);
+  }
+  int64_t count = 1;  // of the sizes that are not 0, so that no product of some of them overflows either
+  bool empty = false;
+  for (int axis = 0; axis < tensor->rank; axis++) {
+    const int64_t size = tensor->shape[axis];
+    if (size < 0) bn_fail(code, "axis %d has the negative size %" PRId64, axis, size);
+    empty |= size == 0;
+    if (__builtin_mul_overflow(count, BN_MAX(size, 1), &count) || count > BN_MAX_ELEMENTS) {
+      bn_fail(code, "a tensor is past the limit of 2^40 elements");
+    }
+  }
+  return empty ? 0 : count * element;
+}

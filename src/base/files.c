@@ -1,0 +1,159 @@
+#include "base/files.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/text.h"
+
+static _Noreturn void fail_to(const char *verb, const char *path) {
+  bn_fail(BURNISH_FILE_ERROR, "cannot %s '%s': %s", verb, path, strerror(errno));
+}
+
+static void close_descriptor(void *descriptor) { close(*(int *)descriptor); }
+
+// The file stays open until the arena is freed.
+static int open_in(bn_arena *arena, const char *path, int flags) {
+  int *descriptor = BN_NEW(arena, int, 1);
+  *descriptor = open(path, flags | O_CLOEXEC, 0666);
+  if (*descriptor >= 0) bn_defer(arena, close_descriptor, descriptor);
+  return *descriptor;
+}
+
+static int open_to_read(bn_arena *arena, const char *path, size_t *size) {
+  // Without O_NONBLOCK, opening a pipe would wait for a writer.
+  const int descriptor = open_in(arena, path, O_RDONLY | O_NONBLOCK);
+  struct stat about;
+  if (descriptor < 0 || fstat(descriptor, &about)) fail_to("read", path);
+  if (!S_ISREG(about.st_mode)) {
+    bn_fail(BURNISH_FILE_ERROR, "cannot read '%s': it is %s", path,
+            S_ISDIR(about.st_mode) ? "a folder" : "not a regular file");
+  }
+  *size = about.st_size;
+  return descriptor;
+}
+
+bn_bytes bn_read_file(bn_arena *arena, const char *path) {
+  bn_arena *open_file = bn_arena_create(arena);
+  size_t size, done = 0;
+  const int descriptor = open_to_read(open_file, path, &size);
+  char *data = bn_allocate_data(arena, size);
+  while (done < size) {
+    const ssize_t got = read(descriptor, data + done, size - done);
+    if (got == 0) break;
+    if (got < 0 && errno != EINTR) fail_to("read", path);
+    if (got > 0) done += got;
+  }
+  bn_arena_free(open_file);
+  return (bn_bytes){data, done};
+}
+
+static void unmap(void *resource) {
+  const bn_bytes *mapping = resource;
+  munmap((void *)mapping->data, mapping->size);
+}
+
+bn_bytes bn_map_file(bn_arena *arena, const char *path) {
+  bn_arena *open_file = bn_arena_create(arena);
+  bn_bytes *mapping = BN_NEW(arena, bn_bytes, 1);
+  const int descriptor = open_to_read(open_file, path, &mapping->size);
+  mapping->data = mapping->size ? mmap(NULL, mapping->size, PROT_READ, MAP_PRIVATE, descriptor, 0) : "";
+  if (mapping->data == MAP_FAILED) fail_to("read", path);
+  if (mapping->size) bn_defer(arena, unmap, mapping);
+  bn_arena_free(open_file);
+  return *mapping;
+}
+
+typedef struct {
+  const char *path;
+  const bn_bytes *parts;
+  int count;
+  bool durable;
+} write_request;
+
+static void write_parts(int descriptor, const write_request *request) {
+  for (const bn_bytes *part = request->parts; part < request->parts + request->count; part++) {
+    for (size_t done = 0; done < part->size;) {
+      const ssize_t put = write(descriptor, (const char *)part->data + done, part->size - done);
+      if (put < 0 && errno != EINTR) fail_to("write", request->path);
+      if (put > 0) done += put;
+    }
+  }
+}
+
+static void remove_file(void *path) { unlink(path); }
+
+static void replace_file(bn_arena *arena, void *argument) {
+  const write_request *request = argument;
+  struct stat old;
+  const bool exists = !stat(request->path, &old);
+  if (exists && !S_ISREG(old.st_mode)) {  // such as /dev/null, which a rename would destroy
+    const int descriptor = open_in(arena, request->path, O_WRONLY);
+    if (descriptor < 0) fail_to("write", request->path);
+    write_parts(descriptor, request);
+    return;
+  }
+  char *resolved = realpath(request->path, NULL);  // a link stays a link
+  bn_defer(arena, free, resolved);
+  const char *target = resolved ? resolved : request->path, *slash = strrchr(target, '/');
+  uint64_t unique;
+  if (getentropy(&unique, sizeof unique)) fail_to("write", request->path);
+  char *temporary = bn_format(arena, "%.*s.burnish-%016" PRIx64, slash ? (int)(slash + 1 - target) : 0, target, unique);
+  bn_defer(arena, remove_file, temporary);
+  const int descriptor = open_in(arena, temporary, O_WRONLY | O_CREAT | O_EXCL);
+  if (descriptor < 0 || (exists && fchmod(descriptor, old.st_mode & 0777))) fail_to("write", request->path);
+  write_parts(descriptor, request);
+  if ((request->durable && fsync(descriptor)) || rename(temporary, target)) fail_to("write", request->path);
+}
+
+void bn_write_file(const char *path, const bn_bytes *parts, int count, bool durable) {
+  bn_raise(bn_try_with_arena(replace_file, &(write_request){path, parts, count, durable}));
+}
+
+static void make_folders(bn_arena *arena, void *argument) {
+  const char *path = argument;
+  for (const char *end = path; *end;) {
+    end = strchrnul(end + 1, '/');
+    if (mkdir(bn_format(arena, "%.*s", (int)(end - path), path), 0777) && errno != EEXIST) fail_to("create", path);
+  }
+}
+
+void bn_make_folder(const char *path) { bn_raise(bn_try_with_arena(make_folders, (void *)path)); }
+
+const char *bn_recognize_file(bn_bytes file) {
+  static const struct {
+    size_t offset;
+    const char *magic, *kind;
+  } kinds[] = {
+      {0, BN_ENGINE_MAGIC, "a Burnish engine"},
+      {0, "version https://git-lfs", "a Git LFS pointer (run `git lfs pull` to fetch the real file)"},
+      {0, "PK\3\4", "a zip archive, such as a PyTorch checkpoint"},
+      {0, "\x80\2", "a Python pickle, such as a PyTorch checkpoint"},
+      {0, "\x80\4", "a Python pickle, such as a PyTorch checkpoint"},
+      {8, "{\"", "a safetensors checkpoint, which holds weights but no graph"},
+      {0, "ptrt", "a TensorRT plan"},
+      {0, "ftrt", "a TensorRT plan"},
+      {0, "\x93NUMPY", "a NumPy array"},
+      {0, "GGUF", "a GGUF model"},
+      {4, "TFL3", "a TensorFlow Lite model"},
+      {4, "ORTM", "an ONNX Runtime .ort model"},
+      {0, "\x89HDF", "an HDF5 file, such as a Keras model"},
+      {0, "\x1f\x8b", "a gzip archive"},
+      {0, "<!", "a web page"},
+      {0, "<html", "a web page"},
+  };
+  for (int i = 0; i < BN_COUNT(kinds); i++) {
+    const size_t offset = kinds[i].offset, size = strlen(kinds[i].magic);
+    if (file.size >= offset + size && !memcmp((const char *)file.data + offset, kinds[i].magic, size)) {
+      return kinds[i].kind;
+    }
+  }
+  return NULL;
+}

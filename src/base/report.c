@@ -1,0 +1,30 @@
+#include "base/report.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+
+void bn_log(const bn_reporter *reporter, burnish_log_level level, const char *format, ...) {
+  if (!reporter->log) return;
+  char *message;
+  va_list arguments;
+  va_start(arguments, format);
+  const int length = vasprintf(&message, format, arguments);
+  va_end(arguments);
+  if (length < 0) return;
+  reporter->log(reporter->log_user, level, message);
+  free(message);
+}
+
+void bn_progress(const bn_reporter *reporter, const char *stage, int done, int total) {
+  if (reporter->progress && reporter->progress(reporter->progress_user, stage, done, total)) {
+    bn_fail(BURNISH_CANCELLED, "cancelled while %s", stage);
+  }
+}
+
+double bn_seconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
