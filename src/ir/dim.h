@@ -17,6 +17,7 @@ struct bn_dim_value {
   int segment;       // the first segment of a plan that knows the value; 0 unless data decides it
   uint64_t hash;     // of the expression: the same in every graph
   bn_dims *owner;
+  int size;  // of the expression written out, which is limited
   int term_count;
   const struct bn_term *terms;
 };
@@ -31,6 +32,7 @@ typedef struct {
 struct bn_dims {
   bn_arena *arena;
   bn_table interned;
+  const struct bn_monomial *unit;
   BN_LIST(bn_dim) symbols;  // run-time values are given as an array in this order
   BN_LIST(bn_claim) claims;
   bn_table claimed;

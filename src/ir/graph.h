@@ -9,10 +9,11 @@
 
 #define BN_MAX_RANK BURNISH_MAX_RANK
 
-#define BN_PRIMITIVES(X)                                                                                        \
-  X(INPUT)                                                                                                      \
-  X(CONST) X(DIM) X(IOTA) X(RESHAPE) X(VIEW) X(PAD) X(CONCAT) X(GATHER) X(MAP) X(CAST) X(REDUCE) X(SCAN) X(DOT) \
-      X(CONV) X(ATTENTION)
+#define BN_PRIMITIVES(X)                                                                                       \
+  X(INPUT)                                                                                                     \
+  X(CONST)                                                                                                     \
+  X(DIM) X(IOTA) X(RESHAPE) X(VIEW) X(PAD) X(CONCAT) X(GATHER) X(MAP) X(CAST) X(REDUCE) X(SCAN) X(DOT) X(CONV) \
+      X(ATTENTION)
 #define BN_PRIMITIVE_ID(name) BN_##name,
 typedef enum { BN_PRIMITIVES(BN_PRIMITIVE_ID) } bn_primitive;
 
@@ -76,7 +77,9 @@ typedef const void *(*bn_evaluator)(void *user, bn_arena *arena, bn_node *node, 
 // An int64 tensor that is read back after its segment: its elements are the values of consecutive symbols.
 typedef struct {
   bn_node *node;
-  int first_symbol;
+  int first_symbol, segment;
+  int64_t min, max;  // a value outside these is a run-time error
+  const char *origin;
 } bn_readback;
 
 struct bn_graph {
@@ -141,6 +144,8 @@ bn_node *bn_scan(bn_function function, bn_node *x, int axis);
 bn_node *bn_dot(bn_node *a, bn_node *b);
 // Channels last: x is [n, h, w, c], weights are [o, kh, kw, c / groups], and the result is [n, size[0], size[1], o].
 bn_node *bn_conv(bn_node *x, bn_node *weights, const bn_window *window, const bn_dim size[2]);
+// The windows that a convolution sees in x [n, h, w, c], as [n, size[0], size[1], kernel[0], kernel[1], c].
+bn_node *bn_windows(bn_node *x, const bn_window *window, const bn_dim size[2], const bn_dim kernel[2]);
 // softmax(scale * q k' + bias) v, for q [b, h, s, d], k [b, h, t, d], v [b, h, t, e] and a bias [b, h, s, t] or NULL.
 // The result is [b, s, h, e]. Operators spell attention out, and a pass recognises it.
 bn_node *bn_attention(bn_node *q, bn_node *k, bn_node *v, bn_node *bias, double scale, bool zero_if_undefined);
@@ -163,5 +168,13 @@ bool bn_is_uniform(bn_node *x, double *value);
 bn_node *bn_rebuild(bn_node *node, bn_node *const *inputs);
 // Interns a node just as it is described: kind, type, rank, dims, inputs and parameters.
 bn_node *bn_intern(bn_graph *graph, const bn_node *description);
+// A view that only reorders the axes of its source.
+bool bn_is_permutation(const bn_node *node);
 // As in "float32[batch, 3]".
 const char *bn_describe(const bn_node *node);
+// The nodes that the outputs and readbacks need, inputs before their users, with `uses` counted.
+typedef BN_LIST(bn_node *) bn_nodes;
+bn_nodes bn_live_nodes(bn_graph *graph);
+void bn_print_graph(bn_text *text, bn_graph *graph);
+// Checks what the constructors promise of every live node.
+void bn_verify(bn_graph *graph);

@@ -126,4 +126,5 @@ bool bn_stays_within(const bn_group *groups, int span, int member);
 // Multiply-adds count as two. These are at the typical sizes.
 double bn_group_flops(const bn_group *group);
 double bn_group_bytes(const bn_group *group);
+const char *bn_group_kind_name(bn_group_kind kind);
 void bn_print_group(bn_text *text, const bn_group *group);
