@@ -45,4 +45,4 @@ void *bn_list_reserve(bn_arena *arena, void *items, int count, int *capacity, si
   } while (0)
 // Declares `item` as a pointer to each element in turn.
 #define BN_EACH(item, list) \
-  for (__typeof__((list).items) item = (list).items; item && item < (list).items + (list).count; item++)
+  for (__typeof__(*(list).items) *item = (list).items; item && item < (list).items + (list).count; item++)

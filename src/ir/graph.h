@@ -9,11 +9,11 @@
 
 #define BN_MAX_RANK BURNISH_MAX_RANK
 
-#define BN_PRIMITIVES(X)                                                                                       \
-  X(INPUT)                                                                                                     \
-  X(CONST)                                                                                                     \
-  X(DIM) X(IOTA) X(RESHAPE) X(VIEW) X(PAD) X(CONCAT) X(GATHER) X(MAP) X(CAST) X(REDUCE) X(SCAN) X(DOT) X(CONV) \
-      X(ATTENTION)
+#define BN_PRIMITIVES(X) \
+  X(INPUT)               \
+  X(CONST)               \
+  X(DIM)                 \
+  X(IOTA) X(RESHAPE) X(VIEW) X(PAD) X(CONCAT) X(GATHER) X(MAP) X(CAST) X(REDUCE) X(SCAN) X(DOT) X(CONV) X(ATTENTION)
 #define BN_PRIMITIVE_ID(name) BN_##name,
 typedef enum { BN_PRIMITIVES(BN_PRIMITIVE_ID) } bn_primitive;
 
