@@ -44,3 +44,50 @@ burnish_dependency(xxhash xxhash.h libxxhash-dev)
 # Each back end adds its sources to burnish_core.
 include(src/cpu/sources.cmake OPTIONAL)
 include(src/cuda/sources.cmake OPTIONAL)
+
+# ---- What users get. The library, the command and the Python extension lie as they do in the wheel.
+
+option(BURNISH_PYTHON "Build the Python extension" ${SKBUILD})
+set(BURNISH_OUTPUT ${CMAKE_BINARY_DIR} CACHE PATH "The folder for lib/, bin/ and the Python extension")
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+
+file(CONFIGURE OUTPUT exports.map CONTENT "{ global: burnish_*; local: *; };\n")
+file(CONFIGURE OUTPUT library.c CONTENT "#include \"burnish.h\"\n")
+add_library(burnish SHARED ${CMAKE_BINARY_DIR}/library.c)
+target_include_directories(burnish PUBLIC include)
+target_link_libraries(burnish PRIVATE -Wl,--push-state,--whole-archive burnish_core -Wl,--pop-state)
+target_link_options(burnish PRIVATE -Wl,--version-script=${CMAKE_BINARY_DIR}/exports.map)
+# The search path leads from site-packages/burnish/lib to where pip puts NVRTC.
+set_target_properties(burnish PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${BURNISH_OUTPUT}/lib
+                      INSTALL_RPATH "$ORIGIN/../../nvidia/cu13/lib;$ORIGIN/../../nvidia/cuda_nvrtc/lib")
+install(TARGETS burnish DESTINATION lib)
+install(FILES include/burnish.h DESTINATION include)
+
+if(BURNISH_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_path(dlpack_INCLUDE dlpack/dlpack.h)
+  if(NOT dlpack_INCLUDE)
+    message(FATAL_ERROR "Burnish needs dlpack/dlpack.h. On Debian or Ubuntu: apt-get install libdlpack-dev")
+  endif()
+  file(GLOB binding_sources CONFIGURE_DEPENDS python/binding/*.c)
+  add_library(_core MODULE ${binding_sources})
+  target_compile_definitions(_core PRIVATE Py_LIMITED_API=0x030A0000)
+  target_include_directories(_core SYSTEM PRIVATE ${dlpack_INCLUDE})
+  target_link_libraries(_core PRIVATE burnish Python::Module)
+  set_target_properties(_core PROPERTIES PREFIX "" SUFFIX .abi3.so LIBRARY_OUTPUT_DIRECTORY ${BURNISH_OUTPUT}
+                        INSTALL_RPATH "$ORIGIN/lib")
+  install(TARGETS _core DESTINATION .)
+endif()
+
+if(BURNISH_TESTS)
+  enable_testing()
+  find_package(cmocka REQUIRED)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/c/test_*.c)
+  foreach(source ${test_sources})
+    get_filename_component(name ${source} NAME_WE)
+    add_executable(${name} ${source})
+    target_link_libraries(${name} PRIVATE burnish_core cmocka)
+    add_test(NAME ${name} COMMAND ${name})
+    set_tests_properties(${name} PROPERTIES ENVIRONMENT BURNISH_CACHE_DIR=${CMAKE_BINARY_DIR}/cache)
+  endforeach()
+endif()

@@ -1,0 +1,56 @@
+"""Burnish compiles a trained model into an engine and runs it on an NVIDIA GPU or the CPU."""
+
+from __future__ import annotations
+
+import importlib
+from pathlib import Path
+from typing import Any
+
+from . import _core
+from .builder import Builder, build
+from .engine import Engine, Port
+from .errors import (
+    DeviceError,
+    Error,
+    FileError,
+    InputError,
+    InternalError,
+    ModelError,
+    OptionError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
+from .profiling import LayerTime, Profile
+from .tensors import Tensor
+
+__version__ = _core.version
+__all__ = [
+    "Builder",
+    "DeviceError",
+    "Engine",
+    "Error",
+    "FileError",
+    "InputError",
+    "InternalError",
+    "LayerTime",
+    "ModelError",
+    "OptionError",
+    "OutOfMemoryError",
+    "Port",
+    "Profile",
+    "Tensor",
+    "UnsupportedError",
+    "build",
+    "include_dir",
+    "library_dir",
+]
+
+include_dir = str(Path(__file__).parent / "include")  # holds burnish.h
+library_dir = str(Path(__file__).parent / "lib")  # holds libburnish.so
+
+
+def __getattr__(name: str) -> Any:
+    """What needs another package is imported on first use."""
+    if name == "onnx_backend":
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
