@@ -60,7 +60,15 @@ target_link_options(burnish PRIVATE -Wl,--version-script=${CMAKE_BINARY_DIR}/exp
 # The search path leads from site-packages/burnish/lib to where pip puts NVRTC.
 set_target_properties(burnish PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${BURNISH_OUTPUT}/lib
                       INSTALL_RPATH "$ORIGIN/../../nvidia/cu13/lib;$ORIGIN/../../nvidia/cuda_nvrtc/lib")
-install(TARGETS burnish DESTINATION lib)
+
+# The library comes first, so that the archive supplies only the parts of src/base that the command uses.
+file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
+add_executable(burnish_command ${command_sources})
+target_link_libraries(burnish_command PRIVATE burnish burnish_core)
+set_target_properties(burnish_command PROPERTIES OUTPUT_NAME burnish RUNTIME_OUTPUT_DIRECTORY ${BURNISH_OUTPUT}/bin
+                      INSTALL_RPATH "$ORIGIN/../lib")
+
+install(TARGETS burnish burnish_command LIBRARY DESTINATION lib RUNTIME DESTINATION bin)
 install(FILES include/burnish.h DESTINATION include)
 
 if(BURNISH_PYTHON)
@@ -90,4 +98,7 @@ if(BURNISH_TESTS)
     add_test(NAME ${name} COMMAND ${name})
     set_tests_properties(${name} PROPERTIES ENVIRONMENT BURNISH_CACHE_DIR=${CMAKE_BINARY_DIR}/cache)
   endforeach()
+  add_executable(run_engine examples/run_engine.c)
+  target_link_libraries(run_engine PRIVATE burnish)
+  set_target_properties(run_engine PROPERTIES INSTALL_RPATH ${BURNISH_OUTPUT}/lib)
 endif()

@@ -7,4 +7,5 @@ JOBS ?= $(shell nproc)
 dev:
 	@test -f build/dev/build.ninja || cmake -S . -B build/dev -G Ninja -DBURNISH_PYTHON=ON -DBURNISH_TESTS=ON \
 	  -DBURNISH_OUTPUT=$(CURDIR)/python/burnish --log-level=WARNING
-	@cmake --build build/dev -j $(JOBS) --target _core $(TARGETS)
+	@cmake --build build/dev -j $(JOBS) --target _core burnish_command $(TARGETS)
+	@ln -sfn ../../include python/burnish/include
