@@ -1,0 +1,143 @@
+// Recognises attention that is spelled as matmul, scale, mask, softmax, matmul.
+#include <math.h>
+
+#include "passes/rewrite.h"
+
+enum { MAX_HEAD_SIZE = 256, MAX_STEPS = 12 };
+
+// Adding a mask value this low swallows any score, so masking by selection equals masking by addition.
+#define SWALLOWING_MASK (-1e30)
+
+// scale * dot + bias, where the bias is float32 and in the shape that it was added in.
+typedef struct {
+  bn_node *dot, *bias;
+  double scale;
+} scores;
+
+static bool is_single_or_half(bn_dtype type) { return bn_widened(type) == BURNISH_FLOAT32; }
+
+static bn_node *past_reshapes_and_casts(bn_node *node) {
+  while (node->kind == BN_RESHAPE || (node->kind == BN_CAST && is_single_or_half(node->inputs[0]->type))) {
+    node = node->inputs[0];
+  }
+  return node;
+}
+
+// The other operand of a multiplication or division by a positive constant, whose effect goes to `factor`.
+static bn_node *scaled_operand(const bn_node *node, double *factor) {
+  bn_node *operand = bn_is_map(node, BN_MUL_FN) ? bn_beside_number(node, factor) : NULL;
+  if (bn_is_map(node, BN_DIV_FN) && bn_is_uniform(node->inputs[1], factor)) {
+    operand = node->inputs[0];
+    *factor = 1 / *factor;
+  }
+  return operand && *factor > 0 && isfinite(*factor) ? operand : NULL;
+}
+
+static bn_node *without_scale(bn_node *node, double *scale, int steps) {
+  if (!steps) return node;
+  if (bn_is_relayout(node)) return bn_rebuild(node, (bn_node *[]){without_scale(node->inputs[0], scale, steps - 1)});
+  double factor;
+  bn_node *operand = scaled_operand(node, &factor);
+  if (!operand) return node;
+  *scale *= factor;
+  return without_scale(operand, scale, steps - 1);
+}
+
+static bool match_scores(bn_node *node, const bn_node *probabilities, int steps, scores *found);
+
+static bool match_masking(bn_node *node, const bn_node *probabilities, int steps, scores *found) {
+  const bool selects = bn_is_map(node, BN_SELECT_FN);
+  if (!selects && !bn_is_map(node, BN_ADD_FN)) return false;
+  for (int side = 0; side < 2; side++) {
+    bn_node *kept = node->inputs[selects + side], *other = node->inputs[selects + 1 - side];
+    double fill;
+    if (selects && !(bn_is_uniform(other, &fill) && fill <= SWALLOWING_MASK)) continue;
+    if (!match_scores(kept, probabilities, steps - 1, found)) continue;
+    bn_node *so_far = found->bias ? bn_shaped_like(found->bias, node) : NULL;
+    other = bn_cast(other, BURNISH_FLOAT32);
+    if (selects) {
+      if (!so_far) so_far = bn_number(other, 0);
+      found->bias = bn_select(node->inputs[0], side ? other : so_far, side ? so_far : other);
+    } else {
+      found->bias = so_far ? bn_binary(BN_ADD_FN, so_far, other) : other;
+    }
+    return true;
+  }
+  return false;
+}
+
+static bool match_scores(bn_node *node, const bn_node *probabilities, int steps, scores *found) {
+  node = past_reshapes_and_casts(node);
+  if (!steps) return false;
+  if (node->kind == BN_DOT) {
+    *found = (scores){node, NULL, 1};
+    return node->count == probabilities->count && bn_last_dim(node) == bn_last_dim(probabilities) &&
+           node->dims[node->rank - 2] == probabilities->dims[probabilities->rank - 2];
+  }
+  double factor;
+  bn_node *operand = scaled_operand(node, &factor);
+  if (!operand) return match_masking(node, probabilities, steps, found);
+  if (!match_scores(operand, probabilities, steps - 1, found)) return false;
+  found->scale *= factor;
+  if (found->bias) found->bias = bn_binary(BN_MUL_FN, found->bias, bn_number(found->bias, factor));
+  return true;
+}
+
+// Whether `spread` is each row of `x` folded with `function`, then repeated along the row.
+static bool is_row_fold(const bn_node *spread, bn_function function, bn_node *x) {
+  bn_node *fold = bn_base_of((bn_node *)spread);
+  if (fold->kind != BN_REDUCE || fold->with.function != function || fold->inputs[0] != x) return false;
+  return fold->with.axis == x->rank - 1 && spread == bn_broadcast(fold, x->rank, x->dims);
+}
+
+// What `node` is the softmax of, along its last axis of `length`, or NULL.
+static bn_node *softmax_operand(const bn_node *node, bn_dim length) {
+  if (!bn_is_map(node, BN_DIV_FN) || !node->rank || bn_last_dim(node) != length) return NULL;
+  bn_node *powers = node->inputs[0];
+  if (!bn_is_map(powers, BN_EXP_FN) || !is_row_fold(node->inputs[1], BN_ADD_FN, powers)) return NULL;
+  const bn_node *shifted = powers->inputs[0];
+  if (!bn_is_map(shifted, BN_SUB_FN) || !is_row_fold(shifted->inputs[1], BN_MAX_FN, shifted->inputs[0])) return NULL;
+  return shifted->inputs[0];
+}
+
+// PyTorch's exporters write where(isnan(p), 0, p), for rows that are masked whole.
+static bn_node *past_nan_guard(bn_node *node) {
+  double value;
+  if (!bn_is_map(node, BN_SELECT_FN) || !bn_is_uniform(node->inputs[1], &value) || value != 0) return node;
+  const bn_node *test = node->inputs[0];
+  const bool guards =
+      bn_is_map(test, BN_NOT_EQUAL_FN) && test->inputs[0] == node->inputs[2] && test->inputs[1] == node->inputs[2];
+  return guards ? past_reshapes_and_casts(node->inputs[2]) : node;
+}
+
+static bool is_head_size(bn_dim size) { return bn_dim_is_constant(size) && size->min <= MAX_HEAD_SIZE; }
+
+static bn_node *rule(bn_node *node, const bn_node *old, void *user) {
+  (void)old, (void)user;
+  if (node->kind != BN_DOT || node->constant) return NULL;
+  bn_node *probabilities = node->inputs[0], *v = node->inputs[1], *guarded = past_reshapes_and_casts(probabilities);
+  bn_node *softmax = past_nan_guard(guarded), *logits = softmax_operand(softmax, bn_last_dim(probabilities));
+  scores found;
+  if (!logits || !match_scores(logits, probabilities, MAX_STEPS, &found)) return NULL;
+  bn_node *q = found.dot->inputs[0], *k = found.dot->inputs[1];
+  bn_dim s = q->dims[q->rank - 2], t = bn_last_dim(k), d = bn_last_dim(q), e = bn_last_dim(v);
+  if (q->type != v->type || !is_head_size(d) || !is_head_size(e) || !node->count->max || t->min < 1) return NULL;
+
+  // The batch axes become two. A bias shows best how they divide, since it repeats along one of them.
+  const bn_node *shape = found.dot;
+  const bn_node *bias = found.bias;
+  if (bias && bias->rank > shape->rank && bn_last_dim(bias) == t && bias->dims[bias->rank - 2] == s) shape = bias;
+  bn_dim h = shape->rank > 2 ? shape->dims[shape->rank - 3] : bn_int(node->graph, 1);
+  bn_dim b = bn_dim_product(&node->graph->dims, shape->dims, BN_MAX(shape->rank - 3, 0));
+  q = bn_reshape(without_scale(q, &found.scale, MAX_STEPS), 4, (bn_dim[]){b, h, s, d});
+  k = bn_reshape(without_scale(k, &found.scale, MAX_STEPS), 4, (bn_dim[]){b, h, d, t});
+  bn_node *result =
+      bn_attention(q, bn_permute(k, (int[]){0, 1, 3, 2}), bn_reshape(v, 4, (bn_dim[]){b, h, t, e}),
+                   bias ? bn_reshape(found.bias, 4, (bn_dim[]){b, h, s, t}) : NULL, found.scale, softmax != guarded);
+  return bn_shaped_like(bn_permute(result, (int[]){0, 2, 1, 3}), node);
+}
+
+void bn_recognize_attention(bn_graph *graph, const bn_pass_settings *settings) {
+  (void)settings;
+  bn_rewrite(graph, rule, NULL);
+}

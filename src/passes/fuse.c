@@ -1,0 +1,232 @@
+// Makes a group for each node that is in memory, users first, and puts the groups in running order.
+#include "passes/fuse.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "passes/rewrite.h"
+
+enum { MAX_ORIGINS = 24 };
+
+static bn_buffer *new_buffer(bn_fusion *fusion, bn_node *node, bn_buffer_kind kind, bn_dtype type) {
+  bn_buffer *buffer = BN_NEW(fusion->graph->arena, bn_buffer, 1);
+  *buffer = (bn_buffer){-1, kind, .type = type, .count = node->count, .node = node, .writer = -1, .last_reader = -1};
+  return buffer;
+}
+
+static bn_buffer *constant_buffer(bn_fusion *fusion, bn_node *node, bn_dtype type) {
+  const int key[] = {node->id, (int)type};
+  bn_buffer *buffer = bn_find(&fusion->constants, key, sizeof key);
+  if (buffer) return buffer;
+  buffer = new_buffer(fusion, node, BN_CONSTANT_BUFFER, type);
+  bn_insert(&fusion->constants, key, sizeof key, buffer);
+  return buffer;
+}
+
+bn_buffer *bn_buffer_of(bn_fusion *fusion, bn_node *node) {
+  bn_placement *place = &fusion->of[node->id];
+  if (!place->in_memory) return constant_buffer(fusion, node, node->type);
+  if (!place->buffer) place->buffer = new_buffer(fusion, node, BN_ACTIVATION_BUFFER, node->type);
+  return place->buffer;
+}
+
+static bn_buffer *bind_port(bn_fusion *fusion, bn_node *node, bn_buffer_kind kind, int port) {
+  bn_placement *place = &fusion->of[node->id];
+  place->in_memory = true;
+  place->type = node->type;
+  place->buffer = new_buffer(fusion, node, kind, node->type);
+  place->buffer->port = port;
+  return place->buffer;
+}
+
+static void place_ports(bn_fusion *fusion) {
+  const bn_graph *graph = fusion->graph;
+  bn_schedule *schedule = fusion->schedule;
+  schedule->inputs = BN_NEW(graph->arena, bn_buffer *, graph->inputs.count);
+  schedule->outputs = BN_NEW(graph->arena, bn_buffer *, graph->outputs.count);
+  schedule->readbacks = BN_NEW(graph->arena, bn_buffer *, graph->readbacks.count);
+  for (int i = 0; i < graph->inputs.count; i++)
+    schedule->inputs[i] = bind_port(fusion, graph->inputs.items[i], BN_INPUT_BUFFER, i);
+  for (int i = 0; i < graph->outputs.count; i++) {
+    schedule->outputs[i] = bind_port(fusion, bn_past_reshape(graph->outputs.items[i]), BN_OUTPUT_BUFFER, i);
+  }
+  for (int i = 0; i < graph->readbacks.count; i++) {
+    const bn_readback *readback = &graph->readbacks.items[i];
+    schedule->readbacks[i] = bind_port(fusion, bn_past_reshape(readback->node), BN_ACTIVATION_BUFFER, i);
+    schedule->segment_count = BN_MAX(schedule->segment_count, readback->segment + 2);
+  }
+}
+
+static bool has_own_kernel(const bn_node *node) { return node->kind == BN_ATTENTION || node->kind == BN_SCAN; }
+
+static void place_operands(bn_fusion *fusion, const bn_nodes *live) {
+  BN_EACH (each, *live) {
+    const bn_node *node = *each;
+    if (bn_is_folded(node)) continue;
+    fusion->of[node->id].in_memory |= has_own_kernel(node);
+    for (int i = 0; i < node->input_count; i++) {
+      bn_dtype type;
+      const bn_node *base = bn_is_read_strided(node, i, &type) ? bn_base_of(node->inputs[i]) : NULL;
+      if (!base || bn_is_folded_operand(base)) continue;
+      fusion->of[base->id].in_memory = true;
+      if (type) fusion->of[base->id].type = type;
+    }
+  }
+}
+
+static bn_operand operand_of(bn_fusion *fusion, const bn_node *user, int input) {
+  bn_node *node = user->inputs[input], *base;
+  if (user->kind == BN_SCAN) {
+    bn_dims *dims = &fusion->graph->dims;
+    const int axis = user->with.axis;
+    node = bn_reshape(node, 3,
+                      (bn_dim[]){bn_dim_product(dims, node->dims, axis), node->dims[axis],
+                                 bn_dim_product(dims, node->dims + axis + 1, node->rank - axis - 1)});
+  }
+  bn_dtype type;
+  bn_operand operand = {.rank = node->rank, .dims = node->dims};
+  BN_ASSERT(bn_is_read_strided(user, input, &type) && bn_locate(node, &base, &operand.at));
+  operand.buffer = bn_is_folded_operand(base) ? constant_buffer(fusion, base, type) : bn_buffer_of(fusion, base);
+  operand.packed = input == 1 && node->constant && operand.buffer->kind == BN_CONSTANT_BUFFER &&
+                   (user->kind == BN_CONV || (user->kind == BN_DOT && node->rank == 2));
+  return operand;
+}
+
+static void add_read(bn_arena *arena, bn_group *group, bn_buffer *buffer) {
+  BN_EACH (read, group->reads) {
+    if (*read == buffer) return;
+  }
+  BN_PUSH(arena, group->reads, buffer);
+}
+
+static void add_origin(bn_arena *arena, bn_group *group, const char *origin) {
+  BN_EACH (known, group->origins) {
+    if (!strcmp(*known, origin)) return;
+  }
+  if (*origin && group->origins.count < MAX_ORIGINS) BN_PUSH(arena, group->origins, origin);
+}
+
+static void name_group(bn_arena *arena, bn_group *group, const bn_nodes *region) {
+  if (group->node) add_origin(arena, group, group->node->origin);
+  BN_EACH (node, *region) {
+    if ((*node)->kind == BN_REDUCE && !group->origins.count) add_origin(arena, group, (*node)->origin);
+  }
+  for (int i = region->count - 1; i >= 0; i--) {
+    const bn_node *node = region->items[i];
+    if (node->input_count && !bn_is_relayout(node)) add_origin(arena, group, node->origin);
+  }
+  add_origin(arena, group, group->result->node->origin);
+  if (!group->origins.count) BN_PUSH(arena, group->origins, "copy");
+}
+
+static bn_group_kind kind_of(const bn_node *anchor) {
+  switch (anchor ? anchor->kind : BN_MAP) {
+    case BN_DOT: return BN_DOT_GROUP;
+    case BN_CONV: return BN_CONV_GROUP;
+    case BN_ATTENTION: return BN_ATTENTION_GROUP;
+    case BN_SCAN: return BN_SCAN_GROUP;
+    default: return BN_LOOP_GROUP;
+  }
+}
+
+static bn_group *make_group(bn_fusion *fusion, bn_node *root) {
+  bn_arena *arena = fusion->graph->arena, *scratch = bn_arena_create(arena);
+  bn_group *group = BN_NEW(arena, bn_group, 1);
+  *group = (bn_group){.index = -1, .node = root, .result = bn_buffer_of(fusion, root), .segment = root->segment};
+  bn_nodes region = {0};
+  while (!has_own_kernel(root) || !root->count->max) {
+    region = bn_settle_region(fusion, scratch, root);
+    bn_node *obstacle = bn_write_program(fusion, scratch, root, group);
+    if (!obstacle) break;
+    if (obstacle->kind == BN_RESHAPE) obstacle = obstacle->inputs[0];
+    if (obstacle == root) bn_fail(BURNISH_UNSUPPORTED, "'%s' has too many axes", root->origin);
+    fusion->of[obstacle->id].in_memory = true;
+  }
+  group->kind = kind_of(group->node);
+  for (; group->node && group->operand_count < group->node->input_count; group->operand_count++) {
+    group->operands[group->operand_count] = operand_of(fusion, group->node, group->operand_count);
+    add_read(arena, group, group->operands[group->operand_count].buffer);
+  }
+  for (int i = 0; i < group->program.count; i++) {
+    if (group->program.code[i].opcode == BN_LOAD) add_read(arena, group, group->program.code[i].buffer);
+  }
+  // What tensor cores write is stored as they read.
+  const bn_dtype promised = fusion->of[root->id].type;
+  const bool narrows = group->node && bn_is_half(group->node->with.operand_type) && root->type == BURNISH_FLOAT32;
+  group->result->type = promised ? promised : narrows ? group->node->with.operand_type : root->type;
+  name_group(arena, group, &region);
+  bn_arena_free(scratch);
+  return group;
+}
+
+// The next group that `group` waits for. That of its first read, the main operand, is left until last.
+static bn_group *next_producer(const bn_group *group, bn_group *const *by_node) {
+  for (int i = group->reads.count - 1; i >= 0; i--) {
+    const bn_buffer *read = group->reads.items[i];
+    bn_group *producer = read->kind == BN_CONSTANT_BUFFER ? NULL : by_node[read->node->id];
+    if (producer && producer->index < 0) return producer;
+  }
+  return NULL;
+}
+
+static void append_with_producers(bn_schedule *schedule, bn_group *const *by_node, const bn_buffer *wanted) {
+  bn_arena *arena = schedule->graph->arena;
+  BN_LIST(bn_group *) waiting = {0};
+  if (by_node[wanted->node->id]->index < 0) BN_PUSH(arena, waiting, by_node[wanted->node->id]);
+  while (waiting.count) {
+    bn_group *group = waiting.items[waiting.count - 1], *producer = next_producer(group, by_node);
+    if (producer) {
+      BN_PUSH(arena, waiting, producer);
+      continue;
+    }
+    waiting.count--;
+    group->index = schedule->groups.count;
+    BN_PUSH(arena, schedule->groups, *group);
+  }
+}
+
+static int compare_groups(const void *left, const void *right) {
+  const bn_group *a = left, *b = right;
+  return a->segment != b->segment ? a->segment - b->segment : a->index - b->index;
+}
+
+static void number_buffer(bn_schedule *schedule, bn_buffer *buffer) {
+  if (buffer->index >= 0) return;
+  buffer->index = schedule->buffers.count;
+  BN_PUSH(schedule->graph->arena, schedule->buffers, buffer);
+}
+
+static void order_groups(bn_schedule *schedule, bn_group *const *by_node) {
+  const bn_graph *graph = schedule->graph;
+  for (int i = 0; i < graph->readbacks.count; i++) append_with_producers(schedule, by_node, schedule->readbacks[i]);
+  for (int i = 0; i < graph->outputs.count; i++) append_with_producers(schedule, by_node, schedule->outputs[i]);
+  if (schedule->groups.count) qsort(schedule->groups.items, schedule->groups.count, sizeof(bn_group), compare_groups);
+  for (int i = 0; i < graph->inputs.count; i++) number_buffer(schedule, schedule->inputs[i]);
+  BN_EACH (group, schedule->groups) {
+    group->index = group->result->writer = (int)(group - schedule->groups.items);
+    BN_EACH (read, group->reads) {
+      number_buffer(schedule, *read);
+      (*read)->last_reader = group->index;
+    }
+    number_buffer(schedule, group->result);
+  }
+  for (int i = 0; i < graph->readbacks.count; i++) schedule->readbacks[i]->last_reader = schedule->groups.count;
+}
+
+bn_schedule *bn_fuse(bn_graph *graph) {
+  bn_legalize_operands(graph);
+  const bn_nodes live = bn_live_nodes(graph);
+  bn_fusion fusion = {graph, BN_NEW(graph->arena, bn_schedule, 1),
+                      BN_NEW(graph->arena, bn_placement, graph->nodes.count), .constants.arena = graph->arena};
+  *fusion.schedule = (bn_schedule){graph, .segment_count = 1};
+  place_ports(&fusion);
+  place_operands(&fusion, &live);
+  bn_rate_nodes(&fusion, &live);
+  bn_group **by_node = BN_NEW(graph->arena, bn_group *, graph->nodes.count);
+  for (int i = live.count - 1; i >= 0; i--) {
+    bn_node *node = live.items[i];
+    if (fusion.of[node->id].in_memory && node->kind != BN_INPUT) by_node[node->id] = make_group(&fusion, node);
+  }
+  order_groups(fusion.schedule, by_node);
+  return fusion.schedule;
+}

@@ -1,0 +1,112 @@
+// Moves permutations towards the outputs, where most meet their inverse. A convolution is channels-last between two
+// permutations, so this is what keeps a whole network channels-last.
+#include "passes/rewrite.h"
+
+// The order of a node's axes that walks memory forwards.
+typedef struct {
+  int rank;
+  int order[BN_MAX_RANK], inverse[BN_MAX_RANK];
+  bool moves_last;  // the axis that is dense in memory is not the node's last
+} layout;
+
+static bool lies_before(const bn_view_axis *a, const bn_view_axis *b) {
+  return a->from != b->from ? a->from < b->from : a->step * a->step > b->step * b->step;
+}
+
+// False unless `node` is a view, repeating nothing, whose axes are out of their order in memory.
+static bool find_layout(const bn_node *node, layout *found) {
+  if (node->kind != BN_VIEW || node->inputs[0]->constant) return false;
+  const bn_view_axis *axes = node->with.axes;
+  bool shuffled = false;
+  int last = -1;
+  for (int axis = 0; axis < node->rank; axis++) {
+    const bool single = bn_dim_is(node->dims[axis], 1);
+    if (axes[axis].from < 0 && !single) return false;
+    int place = axis;
+    for (; place > 0 && lies_before(&axes[axis], &axes[found->order[place - 1]]); place--) {
+      found->order[place] = found->order[place - 1];
+      shuffled |= !single;
+    }
+    found->order[place] = axis;
+    if (!single) last = axis;
+  }
+  found->rank = node->rank;
+  found->moves_last = shuffled && found->order[node->rank - 1] != last;
+  for (int place = 0; place < node->rank; place++) found->inverse[found->order[place]] = place;
+  return shuffled;
+}
+
+// An operand that is stored in the node's own order outvotes a permutation that keeps rows dense.
+static bool choose_layout(const bn_node *node, layout *chosen) {
+  bool has_plain = false, found = false;
+  for (int i = 0; i < node->input_count; i++) {
+    const bn_node *input = node->inputs[i];
+    layout candidate;
+    has_plain |= input->kind != BN_VIEW && !input->constant;
+    if (!find_layout(input, &candidate) || (found && (chosen->moves_last || !candidate.moves_last))) continue;
+    *chosen = candidate;
+    found = true;
+  }
+  return found && (chosen->moves_last || !has_plain);
+}
+
+static bn_node *sink_through_many(bn_node *node, const layout *to) {
+  bn_node **inputs = BN_NEW(node->graph->arena, bn_node *, node->input_count);
+  for (int i = 0; i < node->input_count; i++) inputs[i] = bn_permute(node->inputs[i], to->order);
+  if (node->kind == BN_CONCAT) return bn_concat(node->input_count, inputs, to->inverse[node->with.axis]);
+  return node->kind == BN_CAST ? bn_cast(inputs[0], node->type) : bn_map(node->with.function, inputs);
+}
+
+static bn_node *sink_through_pad(bn_node *node, const layout *to) {
+  bn_node *x = node->inputs[0];
+  bn_dim before[BN_MAX_RANK], after[BN_MAX_RANK];
+  for (int axis = 0; axis < node->rank; axis++) {
+    before[to->inverse[axis]] = node->with.starts[axis];
+    after[to->inverse[axis]] = bn_dim_sub(node->dims[axis], bn_dim_add(node->with.starts[axis], x->dims[axis]));
+  }
+  return bn_pad(bn_permute(x, to->order), before, after, node->inputs[1]);
+}
+
+static bn_node *sink_through_reduce(bn_node *node, const layout *to) {
+  uint32_t axes = 0;
+  for (int i = 0; i < node->with.axis_count; i++) axes |= 1U << to->inverse[node->with.axis + i];
+  return bn_reduce(node->with.function, bn_permute(node->inputs[0], to->order), axes);
+}
+
+// Only a gather that keeps each axis in its place, as resizing and reflecting do.
+static bn_node *sink_through_gather(bn_node *node, const layout *to) {
+  if (node->rank != to->rank) return NULL;
+  bn_node *by_axis[BN_MAX_RANK] = {0}, *indices[BN_MAX_RANK];
+  for (int axis = 0, next = 1; axis < node->rank; axis++) {
+    if (node->with.sources[axis] < 0) by_axis[axis] = node->inputs[next++];
+    if (node->with.sources[axis] >= 0 && node->with.sources[axis] != axis) return NULL;
+  }
+  bn_dim dims[BN_MAX_RANK];
+  int sources[BN_MAX_RANK];
+  for (int place = 0, next = 0; place < node->rank; place++) {
+    bn_node *index = by_axis[to->order[place]];
+    dims[place] = node->dims[to->order[place]];
+    sources[place] = index ? -1 : place;
+    if (index) indices[next++] = bn_permute(index, to->order);
+  }
+  return bn_gather(bn_permute(node->inputs[0], to->order), node->rank, dims, sources, indices);
+}
+
+static bn_node *rule(bn_node *node, const bn_node *old, void *user) {
+  (void)old, (void)user;
+  layout to;
+  bn_node *sunk = NULL;
+  if (bn_is_elementwise(node) || node->kind == BN_CONCAT) {
+    if (choose_layout(node, &to)) sunk = sink_through_many(node, &to);
+  } else if (node->input_count && find_layout(node->inputs[0], &to)) {
+    if (node->kind == BN_PAD) sunk = sink_through_pad(node, &to);
+    if (node->kind == BN_REDUCE) sunk = sink_through_reduce(node, &to);
+    if (node->kind == BN_GATHER) sunk = sink_through_gather(node, &to);
+  }
+  return sunk ? bn_permute(sunk, to.inverse) : NULL;
+}
+
+void bn_sink_permutations(bn_graph *graph, const bn_pass_settings *settings) {
+  (void)settings;
+  bn_rewrite(graph, rule, NULL);
+}

@@ -1,0 +1,77 @@
+// Slots are assigned once, by lifetime and typical size, and sized when shapes are bound. So one plan serves a range
+// with no upper bound, and sizes that data decides.
+#include <limits.h>
+
+#include "passes/passes.h"
+
+enum { ALIGNMENT = 256, MAX_SLOTS_SEARCHED = 64 };
+
+typedef struct {
+  int segment;
+  double size;
+} slot;
+
+typedef BN_LIST(int) numbers;
+
+// The tightest free slot that is large enough, or else the largest. Gives a place in `vacant`, or -1.
+static int best_fit(const slot *slots, const numbers *vacant, double size) {
+  int best = -1;
+  for (int i = vacant->count - 1; i >= BN_MAX(vacant->count - MAX_SLOTS_SEARCHED, 0); i--) {
+    const double offered = slots[vacant->items[i]].size, kept = best < 0 ? -1 : slots[vacant->items[best]].size;
+    if (kept < size ? offered > kept : offered >= size && offered < kept) best = i;
+  }
+  return best;
+}
+
+bn_memory_plan bn_plan_memory(bn_arena *arena, const bn_schedule *schedule, const int *step_of, int slack) {
+  const int group_count = schedule->groups.count;
+  bn_memory_plan plan = {BN_NEW(arena, int, schedule->buffers.count), 0, BN_NEW(arena, int, group_count)};
+  for (int i = 0; i < schedule->buffers.count; i++) plan.slot_of[i] = -1;
+  slot *slots = BN_NEW(arena, slot, group_count);
+  numbers *freed_at = BN_NEW(arena, numbers, group_count), vacant = {0};
+  int step = -1;
+  BN_EACH (group, schedule->groups) {
+    if (group->index && group->segment != group[-1].segment) vacant.count = 0;
+    while (step < step_of[group->index]) {
+      step++;
+      BN_EACH (freed, freed_at[step]) {
+        if (slots[*freed].segment == group->segment) BN_PUSH(arena, vacant, *freed);
+      }
+    }
+    const bn_buffer *buffer = group->result;
+    if (buffer->kind != BN_ACTIVATION_BUFFER) continue;
+    const double size = (double)buffer->count->typical * (double)burnish_dtype_size(buffer->type);
+    const int place = best_fit(slots, &vacant, size), chosen = place < 0 ? plan.slot_count++ : vacant.items[place];
+    if (place >= 0) vacant.items[place] = vacant.items[--vacant.count];
+    slots[chosen] = (slot){group->segment, BN_MAX(slots[chosen].size, size)};
+    plan.slot_of[buffer->index] = chosen;
+    plan.segment_of[chosen] = group->segment;
+    const bool outlasts_groups = buffer->last_reader < 0 || buffer->last_reader >= group_count;
+    const int free_from = outlasts_groups ? INT_MAX : step_of[buffer->last_reader] + 1 + slack;
+    if (free_from < group_count) BN_PUSH(arena, freed_at[free_from], chosen);
+  }
+  return plan;
+}
+
+size_t bn_buffer_size(const bn_buffer *buffer, const int64_t *symbols) {
+  const int64_t count = bn_dim_evaluate(buffer->count, symbols);
+  if (count < 0 || count > BN_MAX_ELEMENTS) {
+    bn_fail(BURNISH_UNSUPPORTED, "the result of '%s' is past the limit of 2^40 elements", buffer->node->origin);
+  }
+  return count * burnish_dtype_size(buffer->type);
+}
+
+size_t bn_place_buffers(bn_arena *arena, const bn_memory_plan *plan, const bn_schedule *schedule, int segment,
+                        const int64_t *symbols, size_t *offsets) {
+  size_t *starts = BN_NEW(arena, size_t, plan->slot_count + 1);
+  BN_EACH (buffer, schedule->buffers) {
+    const int place = plan->slot_of[(*buffer)->index];
+    if (place < 0 || plan->segment_of[place] != segment) continue;
+    starts[place + 1] = BN_MAX(starts[place + 1], BN_ROUND_UP(bn_buffer_size(*buffer, symbols), ALIGNMENT));
+  }
+  for (int place = 0; place < plan->slot_count; place++) starts[place + 1] += starts[place];
+  for (int i = 0; i < schedule->buffers.count; i++) {
+    if (plan->slot_of[i] >= 0 && plan->segment_of[plan->slot_of[i]] == segment) offsets[i] = starts[plan->slot_of[i]];
+  }
+  return starts[plan->slot_count];
+}

@@ -1,0 +1,39 @@
+// From a lowered graph to a schedule. Passes match structure, never a model or its sizes.
+#pragma once
+
+#include "base/report.h"
+#include "ir/schedule.h"
+
+typedef struct {
+  bool optimize;
+  bn_dtype low_type;     // what float32 products are to read: FLOAT16 or BFLOAT16; NO_TYPE leaves them
+  int channel_multiple;  // the back end's
+  const char *dump;      // pass names, comma-separated, or "all"; may be NULL
+  const bn_reporter *reporter;
+} bn_pass_settings;
+
+// Runs every pass. The schedule lives in the graph's arena.
+bn_schedule *bn_run_passes(bn_graph *graph, const bn_pass_settings *settings);
+bool bn_is_pass_name(const char *name, size_t length);
+
+// The float32 weights, by name, that nothing but products and table look-ups read.
+bn_table bn_product_weights(bn_graph *graph);
+// Whether no finite element of a float32 array overflows `type`.
+bool bn_fits_type(const void *data, int64_t count, bn_dtype type);
+
+// ---- The memory plan: activations that are never alive together share a slot
+
+typedef struct {
+  int *slot_of;  // by buffer; -1 unless it is an activation
+  int slot_count;
+  int *segment_of;  // by slot: the segment whose memory holds it
+} bn_memory_plan;
+
+// `step_of` gives each group's place in time, which the groups of one tactic share. A slot is reused only after
+// `slack` further steps.
+bn_memory_plan bn_plan_memory(bn_arena *arena, const bn_schedule *schedule, const int *step_of, int slack);
+// Lays a segment's slots out for these sizes: sets the offsets of its activations, and returns the bytes needed.
+size_t bn_place_buffers(bn_arena *arena, const bn_memory_plan *plan, const bn_schedule *schedule, int segment,
+                        const int64_t *symbols, size_t *offsets);
+// Fails if the buffer would pass the limit on elements.
+size_t bn_buffer_size(const bn_buffer *buffer, const int64_t *symbols);

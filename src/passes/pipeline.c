@@ -1,0 +1,55 @@
+// The order of the passes.
+#include <string.h>
+
+#include "passes/fuse.h"
+#include "passes/rewrite.h"
+
+static const struct {
+  const char *name;
+  bn_pass *run;  // NULL for the two ends, which are only points to dump at
+  bool optional;
+} passes[] = {
+    {"lower", NULL, false},
+    {"simplify", bn_simplify, true},
+    {"attention", bn_recognize_attention, true},
+    {"layout", bn_sink_permutations, true},
+    {"simplify", bn_simplify, true},
+    {"weights", bn_fold_weights, true},
+    {"siblings", bn_merge_siblings, true},
+    {"products", bn_shape_products, true},
+    {"precision", bn_lower_precision, false},
+    {"fuse", NULL, false},
+};
+
+bool bn_is_pass_name(const char *name, size_t length) {
+  for (int i = 0; i < BN_COUNT(passes); i++) {
+    if (strlen(passes[i].name) == length && !strncmp(passes[i].name, name, length)) return true;
+  }
+  return length == 3 && !strncmp(name, "all", 3);
+}
+
+static bool is_dumped(const bn_pass_settings *settings, const char *name) {
+  return settings->dump && (strstr(settings->dump, name) || strstr(settings->dump, "all"));
+}
+
+bn_schedule *bn_run_passes(bn_graph *graph, const bn_pass_settings *settings) {
+  const int last = BN_COUNT(passes) - 1;
+  for (int i = 0; i < last; i++) {
+    if (passes[i].optional && !settings->optimize) continue;
+    if (passes[i].run) passes[i].run(graph, settings);
+    bn_verify(graph);
+    if (!is_dumped(settings, passes[i].name)) continue;
+    bn_text text = {.arena = graph->arena};
+    bn_append(&text, "after %s:\n", passes[i].name);
+    bn_print_graph(&text, graph);
+    bn_log(settings->reporter, BURNISH_LOG_DEBUG, "%s", text.chars);
+  }
+  bn_schedule *schedule = bn_fuse(graph);
+  if (is_dumped(settings, passes[last].name)) {
+    bn_text text = {.arena = graph->arena};
+    bn_append(&text, "after %s:\n", passes[last].name);
+    BN_EACH (group, schedule->groups) bn_print_group(&text, group);
+    bn_log(settings->reporter, BURNISH_LOG_DEBUG, "%s", text.chars);
+  }
+  return schedule;
+}

@@ -1,0 +1,157 @@
+#include "passes/position.h"
+
+#include <string.h>
+
+#include "passes/rewrite.h"
+
+bn_affine bn_affine_constant(const bn_domain *domain, bn_dim offset) {
+  bn_affine at = {offset};
+  bn_dim zero = bn_dim_of(offset->owner, 0);
+  for (int axis = 0; axis < domain->rank; axis++) at.strides[axis] = zero;
+  return at;
+}
+
+void bn_affine_add(const bn_domain *domain, bn_affine *sum, const bn_affine *term, bn_dim factor) {
+  sum->offset = bn_dim_add(sum->offset, bn_dim_mul(term->offset, factor));
+  for (int axis = 0; axis < domain->rank; axis++) {
+    sum->strides[axis] = bn_dim_add(sum->strides[axis], bn_dim_mul(term->strides[axis], factor));
+  }
+}
+
+uint32_t bn_affine_axes(int rank, const bn_affine *at) {
+  uint32_t axes = 0;
+  for (int axis = 0; at->offset && axis < rank; axis++) axes |= (uint32_t)!bn_dim_is(at->strides[axis], 0) << axis;
+  return axes;
+}
+
+static bn_affine flatten_axes(bn_graph *graph, const bn_domain *domain, const bn_position *position, int first,
+                              int end) {
+  bn_affine flat = bn_affine_constant(domain, bn_int(graph, 0));
+  bn_dim stride = bn_int(graph, 1);
+  for (int axis = end - 1; axis >= first; axis--) {
+    if (bn_dim_is(position->shape[axis], 1)) continue;  // out of range only under a guard that fails
+    bn_affine_add(domain, &flat, &position->coordinates[axis], stride);
+    stride = bn_dim_mul(stride, position->shape[axis]);
+  }
+  return flat;
+}
+
+bn_affine bn_flatten(bn_graph *graph, const bn_domain *domain, const bn_position *position) {
+  return flatten_axes(graph, domain, position, 0, position->rank);
+}
+
+static bool stays_below(const bn_domain *domain, const bn_affine *at, bn_dim limit) {
+  bn_dim least = at->offset, most = at->offset;
+  for (int axis = 0; axis < domain->rank; axis++) {
+    bn_dim stride = at->strides[axis], *end = stride->min >= 0 ? &most : &least;
+    if (stride->min < 0 && stride->max > 0) return false;
+    *end = bn_dim_add(*end, bn_dim_mul(stride, bn_dim_plus(domain->extents[axis], -1)));
+  }
+  return bn_dim_at_most(bn_dim_of(limit->owner, 0), least) && bn_dim_at_most(bn_dim_plus(most, 1), limit);
+}
+
+static bn_split suggest_split(const bn_domain *domain, const bn_affine *at, bn_dim limit) {
+  for (int axis = 0; axis < domain->rank; axis++) {
+    bn_dim inner = at->strides[axis]->min >= 0 ? bn_dim_exact_div(limit, at->strides[axis]) : NULL;
+    if (!inner || bn_dim_is(inner, 1) || inner == domain->extents[axis]) continue;
+    if (bn_dim_exact_div(domain->extents[axis], inner)) return (bn_split){axis, inner};
+  }
+  return (bn_split){-1};
+}
+
+// Peels coordinates off `flat`, innermost first: each takes the strides that its size does not divide.
+static bool unflatten(const bn_domain *domain, bn_affine flat, const bn_dim *shape, int rank, bn_affine *coordinates,
+                      bn_split *split) {
+  bn_dim zero = bn_dim_of(flat.offset->owner, 0);
+  int outermost = 0;
+  while (outermost < rank - 1 && bn_dim_is(shape[outermost], 1)) outermost++;
+  for (int axis = rank - 1; axis >= 0; axis--) {
+    bn_affine *coordinate = &coordinates[axis];
+    *coordinate = axis == outermost ? flat : bn_affine_constant(domain, zero);
+    if (axis <= outermost || bn_dim_is(shape[axis], 1)) continue;
+    for (int a = 0; a < domain->rank; a++) {
+      bn_dim above = bn_dim_exact_div(flat.strides[a], shape[axis]);
+      if (!above) coordinate->strides[a] = flat.strides[a];
+      flat.strides[a] = above ? above : zero;
+    }
+    coordinate->offset = bn_dim_mod(flat.offset, shape[axis]);
+    flat.offset = bn_dim_div(flat.offset, shape[axis]);
+    if (stays_below(domain, coordinate, shape[axis])) continue;
+    *split = suggest_split(domain, coordinate, shape[axis]);
+    return false;
+  }
+  return true;
+}
+
+// Finds the next axes, one at least on each side, at which two shapes hold equally many elements.
+static void next_boundary(const bn_position *old, const bn_node *node, int *old_end, int *new_end) {
+  bn_dim one = bn_int(node->graph, 1), old_count = one;
+  for (int i = *old_end; i < old->rank - 1; i++) {
+    old_count = bn_dim_mul(old_count, old->shape[i]);
+    bn_dim new_count = one;
+    for (int j = *new_end; j < node->rank - 1; j++) {
+      new_count = bn_dim_mul(new_count, node->dims[j]);
+      if (new_count != old_count) continue;
+      *old_end = i + 1;
+      *new_end = j + 1;
+      return;
+    }
+  }
+  *old_end = old->rank;
+  *new_end = node->rank;
+}
+
+bool bn_restate(const bn_domain *domain, bn_position *position, const bn_node *node, bn_split *split) {
+  if (position->rank == node->rank &&
+      (!node->rank || !memcmp(position->shape, node->dims, node->rank * sizeof(bn_dim)))) {
+    return true;
+  }
+  bn_position restated = {node->rank};
+  for (int axis = 0; axis < node->rank; axis++) restated.shape[axis] = node->dims[axis];
+  for (int old_end = 0, new_end = 0; new_end < node->rank;) {
+    const int old_first = old_end, new_first = new_end;
+    next_boundary(position, node, &old_end, &new_end);
+    const bn_affine flat = flatten_axes(node->graph, domain, position, old_first, old_end);
+    if (!unflatten(domain, flat, node->dims + new_first, new_end - new_first, restated.coordinates + new_first,
+                   split)) {
+      return false;
+    }
+  }
+  *position = restated;
+  return true;
+}
+
+void bn_enter_view(const bn_domain *domain, bn_position *position, const bn_node *view) {
+  const bn_node *source = view->inputs[0];
+  bn_position entered = {source->rank};
+  for (int axis = 0; axis < source->rank; axis++) {
+    entered.shape[axis] = source->dims[axis];
+    entered.coordinates[axis] = bn_affine_constant(domain, view->with.starts[axis]);
+  }
+  for (int axis = 0; axis < view->rank; axis++) {
+    const bn_view_axis *along = &view->with.axes[axis];
+    if (along->from < 0) continue;
+    bn_affine_add(domain, &entered.coordinates[along->from], &position->coordinates[axis],
+                  bn_int(view->graph, along->step));
+  }
+  *position = entered;
+}
+
+bool bn_locate(bn_node *node, bn_node **base, bn_affine *at) {
+  bn_graph *graph = node->graph;
+  bn_domain domain = {node->rank};
+  bn_position position = {node->rank};
+  for (int axis = 0; axis < node->rank; axis++) domain.extents[axis] = position.shape[axis] = node->dims[axis];
+  for (int axis = 0; axis < node->rank; axis++) {
+    position.coordinates[axis] = bn_affine_constant(&domain, bn_int(graph, 0));
+    position.coordinates[axis].strides[axis] = bn_int(graph, !bn_dim_is(node->dims[axis], 1));
+  }
+  for (*base = node; bn_is_relayout(*base); *base = (*base)->inputs[0]) {
+    bn_split split;
+    if ((*base)->kind == BN_RESHAPE) continue;
+    if (!bn_restate(&domain, &position, *base, &split)) return false;
+    bn_enter_view(&domain, &position, *base);
+  }
+  *at = bn_flatten(graph, &domain, &position);
+  return true;
+}

@@ -1,0 +1,38 @@
+// Follows a point of a kernel's domain back through views and reshapes, as affine functions of the domain's axes.
+#pragma once
+
+#include "ir/schedule.h"
+
+typedef struct {
+  int rank;
+  bn_dim extents[BN_MAX_RANK];
+} bn_domain;
+
+// An element of a tensor, by its coordinates in `shape`. That is the tensor's own shape or any that it reshapes to,
+// since a reshape matters only once something asks for a particular axis.
+typedef struct {
+  int rank;
+  bn_dim shape[BN_MAX_RANK];
+  bn_affine coordinates[BN_MAX_RANK];
+} bn_position;
+
+// A domain axis that would have to become two, the inner one of this extent. `axis` is -1 if no split would help.
+typedef struct {
+  int axis;
+  bn_dim inner;
+} bn_split;
+
+bn_affine bn_affine_constant(const bn_domain *domain, bn_dim offset);
+// sum += term * factor
+void bn_affine_add(const bn_domain *domain, bn_affine *sum, const bn_affine *term, bn_dim factor);
+// The domain axes that it varies along.
+uint32_t bn_affine_axes(int rank, const bn_affine *at);
+
+// The element's place in row-major order.
+bn_affine bn_flatten(bn_graph *graph, const bn_domain *domain, const bn_position *position);
+// Restates the position in the shape of `node`. False, with a suggestion, where that is not affine.
+bool bn_restate(const bn_domain *domain, bn_position *position, const bn_node *node, bn_split *split);
+// From a position in the shape of a view to the one in its source.
+void bn_enter_view(const bn_domain *domain, bn_position *position, const bn_node *view);
+// Describes `node` as a strided part of what its views and reshapes start from. False if it is not one.
+bool bn_locate(bn_node *node, bn_node **base, bn_affine *at);

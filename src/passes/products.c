@@ -1,0 +1,95 @@
+// Gives dots and convolutions the form that kernels are fastest on.
+#include "passes/rewrite.h"
+
+enum { NARROW_CHANNELS = 8 };
+
+// Windows that do not overlap are just the rows of a matrix.
+static bn_node *conv_as_dot(bn_node *conv) {
+  bn_node *x = conv->inputs[0], *weights = conv->inputs[1];
+  const bn_window *window = &conv->with.window;
+  bool pointwise = true, tiles = x->dims[3]->min < NARROW_CHANNELS;
+  for (int i = 0; i < 2; i++) {
+    const int64_t taps = weights->dims[1 + i]->min;
+    pointwise &=
+        taps == 1 && window->stride[i] == 1 && bn_dim_is(window->before[i], 0) && conv->dims[1 + i] == x->dims[1 + i];
+    tiles &= taps <= window->stride[i];
+  }
+  if (window->groups != 1 || !(pointwise || tiles)) return NULL;
+  bn_node *rows = pointwise ? x : bn_windows(x, window, conv->dims + 1, weights->dims + 1);
+  if (!pointwise && x->kind == BN_VIEW && x->with.axes[3].from < x->with.axes[2].from) {  // an image in planes
+    rows = bn_permute(rows, (int[]){0, 1, 2, 5, 3, 4});
+    weights = bn_permute(weights, (int[]){0, 3, 1, 2});
+  }
+  bn_dims *dims = &conv->graph->dims;
+  bn_dim k = bn_dim_product(dims, weights->dims + 1, 3);
+  bn_node *a = bn_reshape(rows, 2, (bn_dim[]){bn_dim_product(dims, conv->dims, 3), k});
+  bn_node *b = bn_permute(bn_reshape(weights, 2, (bn_dim[]){conv->dims[3], k}), (int[]){1, 0});
+  return bn_shaped_like(bn_dot(a, b), conv);
+}
+
+static bn_node *zero_padded(bn_node *x, int axis, bn_dim before, bn_dim size) {
+  bn_dim zero = bn_int(x->graph, 0), befores[] = {zero, zero, zero, zero}, afters[] = {zero, zero, zero, zero};
+  befores[axis] = before;
+  afters[axis] = bn_dim_sub(size, bn_dim_add(before, x->dims[axis]));
+  return bn_pad(x, befores, afters, bn_number(x, 0));
+}
+
+// With few channels, the pixels under one row of the window lie side by side, and together serve as the channels
+// of a convolution that is one tap wide. What fills the run up to the multiple is read against zero weights.
+static bn_node *fold_width_into_channels(bn_node *conv, int multiple) {
+  bn_node *x = conv->inputs[0], *weights = conv->inputs[1];
+  bn_graph *graph = conv->graph;
+  bn_window window = conv->with.window;
+  if (window.groups != 1 || window.dilation[1] != 1 || x->dims[3]->min >= multiple) return NULL;
+  int64_t channels = x->dims[3]->min, taps = weights->dims[2]->min;
+  while (channels * window.stride[1] % multiple) channels++;
+  while (channels * taps % multiple) taps++;
+  const int64_t step = channels * window.stride[1];
+  bn_dim zero = bn_int(graph, 0), run = bn_int(graph, channels * taps), padded_channels = bn_int(graph, channels);
+  bn_dim width = bn_dim_plus(bn_dim_times(bn_dim_plus(conv->dims[2], -1), window.stride[1]), taps);
+  x = zero_padded(zero_padded(x, 3, zero, padded_channels), 2, window.before[1], width);
+  x = bn_reshape(x, 3, (bn_dim[]){x->dims[0], x->dims[1], bn_dim_times(width, channels)});
+  x = bn_view(x, 4, (bn_view_axis[]){{x->dims[0], 0, 1}, {x->dims[1], 1, 1}, {conv->dims[2], 2, step}, {run, 2, 1}},
+              NULL);
+  weights = zero_padded(zero_padded(weights, 3, zero, padded_channels), 2, zero, bn_int(graph, taps));
+  weights = bn_reshape(weights, 4, (bn_dim[]){weights->dims[0], weights->dims[1], bn_int(graph, 1), run});
+  window.stride[1] = 1;
+  window.before[1] = zero;
+  return bn_conv(x, weights, &window, conv->dims + 1);
+}
+
+// Reordering the rows of a dot's operand reorders those of its result, which an epilogue does for nothing.
+static bn_node *permute_rows_afterwards(bn_node *dot) {
+  bn_node *a = dot->inputs[0];
+  if (dot->rank != 2 || a->kind != BN_RESHAPE || !bn_is_permutation(a->inputs[0])) return NULL;
+  const bn_node *view = a->inputs[0];
+  bn_node *source = view->inputs[0];
+  int row_axes = view->rank, source_row_axes = source->rank;
+  for (bn_dim k = bn_int(dot->graph, 1); k != a->dims[1]; k = bn_dim_mul(k, view->dims[row_axes])) {
+    if (--row_axes < 0) return NULL;
+    if (bn_dim_is(view->dims[row_axes], 1)) continue;
+    while (bn_dim_is(source->dims[source_row_axes - 1], 1)) source_row_axes--;
+    if (view->with.axes[row_axes].from != --source_row_axes) return NULL;
+  }
+  if (row_axes == view->rank) return NULL;
+  bn_dim dims[BN_MAX_RANK];
+  bn_view_axis axes[BN_MAX_RANK];
+  for (int axis = 0; axis < source_row_axes; axis++) dims[axis] = source->dims[axis];
+  for (int axis = 0; axis < row_axes; axis++) axes[axis] = view->with.axes[axis];
+  dims[source_row_axes] = dot->dims[1];
+  axes[row_axes] = (bn_view_axis){dot->dims[1], source_row_axes, 1};
+  bn_node *product = bn_reshape(bn_dot(bn_shaped_like(source, a), dot->inputs[1]), source_row_axes + 1, dims);
+  return bn_shaped_like(bn_view(product, row_axes + 1, axes, NULL), dot);
+}
+
+static bn_node *rule(bn_node *node, const bn_node *old, void *user) {
+  (void)old;
+  const bn_pass_settings *settings = user;
+  if (!node->count->max) return NULL;
+  if (node->kind == BN_DOT) return permute_rows_afterwards(node);
+  if (node->kind != BN_CONV) return NULL;
+  bn_node *dot = conv_as_dot(node);
+  return dot ? dot : fold_width_into_channels(node, settings->channel_multiple);
+}
+
+void bn_shape_products(bn_graph *graph, const bn_pass_settings *settings) { bn_rewrite(graph, rule, (void *)settings); }

@@ -1,0 +1,138 @@
+// Decides which nodes a group computes on the way to its root, and which it reads from memory.
+#include "passes/fuse.h"
+#include "passes/rewrite.h"
+
+enum {
+  MAX_REGION = 160,
+  READ_COST = 5,        // of an input, so that code which reads two is not repeated
+  CHEAP = 9,            // to repeat in every group that needs it
+  CHEAP_TO_SPREAD = 8,  // steps to repeat for every element that a broadcast or a window makes of a value
+  COSTLY = 1 << 20,
+};
+
+void bn_rate_nodes(bn_fusion *fusion, const bn_nodes *live) {
+  BN_EACH (each, *live) {
+    const bn_node *node = *each;
+    bn_placement *place = &fusion->of[node->id];
+    const bool repeatable = bn_is_relayout(node) || bn_is_elementwise(node) || !node->input_count;
+    place->cost = node->kind == BN_INPUT ? READ_COST : repeatable ? bn_is_elementwise(node) : COSTLY;
+    for (int i = 0; i < node->input_count; i++) {
+      const bn_placement *input = &fusion->of[node->inputs[i]->id];
+      place->cost = BN_MIN(place->cost + input->cost, COSTLY);
+      place->depth = BN_MAX(place->depth, input->depth + (node->with.operand_type != BURNISH_NO_TYPE));
+    }
+    if (bn_is_folded(node)) place->cost = 0;
+  }
+}
+
+static void add_candidates(bn_fusion *fusion, bn_arena *arena, const bn_node *user, bn_nodes *candidates) {
+  for (int i = 0; i < user->input_count; i++) {
+    bn_node *input = user->inputs[i];
+    bn_placement *place = &fusion->of[input->id];
+    bn_dtype type;
+    if (bn_is_read_strided(user, i, &type) || place->in_memory || bn_is_folded(input)) continue;
+    if (place->region != fusion->region) {
+      place->region = fusion->region;
+      place->inside_uses = 0;
+      BN_PUSH(arena, *candidates, input);
+    }
+    place->inside_uses += fusion->of[user->id].exclusive;
+  }
+}
+
+static bn_node *take_latest(bn_nodes *candidates) {
+  bn_node **latest = candidates->items;
+  BN_EACH (each, *candidates) {
+    if ((*each)->id > (*latest)->id) latest = each;
+  }
+  bn_node *node = *latest;
+  *latest = candidates->items[--candidates->count];
+  return node;
+}
+
+// Going by falling id, all of a node's users in the region have been seen when its turn comes.
+static bn_nodes explore(bn_fusion *fusion, bn_arena *arena, bn_node *root) {
+  bn_nodes region = {0}, candidates = {0};
+  fusion->of[root->id].region = ++fusion->region;
+  BN_PUSH(arena, candidates, root);
+  while (candidates.count) {
+    bn_node *node = take_latest(&candidates);
+    bn_placement *place = &fusion->of[node->id];
+    place->exclusive = node == root || place->inside_uses == node->uses;
+    const bool has_room = region.count < (bn_is_relayout(node) ? 2 : 1) * MAX_REGION || !node->input_count;
+    if (!has_room || !(place->exclusive || bn_is_relayout(node) || place->cost <= CHEAP)) {
+      place->in_memory = true;
+      place->region = 0;
+      continue;
+    }
+    BN_PUSH(arena, region, node);
+    add_candidates(fusion, arena, node, &candidates);
+  }
+  return region;
+}
+
+// Where to stop an epilogue that feeds a reduction: short of the squares and exponentials, which 16 bits would not
+// hold, and for a softmax short of the mask too.
+static bn_node *end_of_epilogue(const bn_fusion *fusion, const bn_node *reduce) {
+  bn_node *node = reduce->inputs[0];
+  const bool is_row = reduce->with.axis + reduce->with.axis_count == reduce->rank;
+  if (is_row && reduce->with.function == BN_MAX_FN) return fusion->of[node->id].anchor;
+  while (bn_is_relayout(node) || node->kind == BN_CAST || bn_is_map(node, BN_EXP_FN) ||
+         (bn_is_map(node, BN_MUL_FN) && node->inputs[0] == node->inputs[1])) {
+    node = node->inputs[0];
+  }
+  return node;
+}
+
+static bool spreads(const bn_node *node) {
+  return node->kind == BN_VIEW && node->count->typical > node->inputs[0]->count->typical;
+}
+
+// Passes what an input carries on to its user. Gives a node to put into memory if the two cannot share a group.
+static bn_node *absorb(bn_fusion *fusion, const bn_node *user, bn_node *input, bn_node **carrier) {
+  bn_placement *place = &fusion->of[user->id];
+  const bn_placement *from = &fusion->of[input->id];
+  const int steps_allowed = CHEAP_TO_SPREAD * (bn_is_float(input->type) ? 1 : 4);
+  if (spreads(user) && !from->folds && from->steps > steps_allowed) return input;
+  place->steps = BN_MIN(place->steps + from->steps, COSTLY);
+  if (!from->anchor && !from->folds) return NULL;
+  if (from->anchor && user->kind == BN_REDUCE) return end_of_epilogue(fusion, user);
+  if (from->anchor && !(bn_is_elementwise(user) || user->kind == BN_RESHAPE || bn_is_permutation(user))) return input;
+  if (*carrier && from->anchor != place->anchor) {
+    // The later product keeps the epilogue. A reduction never shares one.
+    const int held = place->anchor ? fusion->of[place->anchor->id].depth : -1;
+    return from->anchor && fusion->of[from->anchor->id].depth > held ? *carrier : input;
+  }
+  *carrier = input;
+  place->anchor = from->anchor;
+  place->folds |= from->folds;
+  return NULL;
+}
+
+static bn_node *find_conflict(bn_fusion *fusion, const bn_nodes *region) {
+  for (int at = region->count - 1; at >= 0; at--) {
+    bn_node *node = region->items[at], *carrier = NULL;
+    bn_placement *place = &fusion->of[node->id];
+    place->anchor = bn_is_product(node) ? node : NULL;
+    place->folds = node->kind == BN_REDUCE;
+    place->steps = !bn_is_relayout(node) && node->input_count;
+    for (int i = 0; i < node->input_count; i++) {
+      bn_dtype type;
+      if (bn_is_read_strided(node, i, &type) || fusion->of[node->inputs[i]->id].region != fusion->region) continue;
+      bn_node *conflict = absorb(fusion, node, node->inputs[i], &carrier);
+      if (conflict) return conflict;
+    }
+  }
+  return NULL;
+}
+
+bn_nodes bn_settle_region(bn_fusion *fusion, bn_arena *arena, bn_node *root) {
+  for (;;) {
+    const bn_nodes region = explore(fusion, arena, root);
+    bn_node *conflict = find_conflict(fusion, &region);
+    if (!conflict) return region;
+    while (bn_is_relayout(conflict)) conflict = conflict->inputs[0];
+    BN_ASSERT(!fusion->of[conflict->id].in_memory);
+    fusion->of[conflict->id].in_memory = true;
+  }
+}

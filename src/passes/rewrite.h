@@ -1,0 +1,29 @@
+// What the graph passes share.
+#pragma once
+
+#include "passes/passes.h"
+
+// Gives an equivalent of `node`, or NULL to keep it. `node` is `old` over its rewritten inputs.
+typedef bn_node *(*bn_rule)(bn_node *node, const bn_node *old, void *user);
+// Applies the rule to each live node, inputs first. A replacement inherits the node's `uses`.
+void bn_rewrite(bn_graph *graph, bn_rule rule, void *user);
+
+static inline bool bn_is_map(const bn_node *node, bn_function function) {
+  return node->kind == BN_MAP && node->with.function == function;
+}
+static inline bool bn_is_relayout(const bn_node *node) { return node->kind == BN_RESHAPE || node->kind == BN_VIEW; }
+static inline bool bn_is_elementwise(const bn_node *node) { return node->kind == BN_MAP || node->kind == BN_CAST; }
+static inline bool bn_is_product(const bn_node *node) { return node->kind == BN_DOT || node->kind == BN_CONV; }
+static inline bn_node *bn_past_reshape(bn_node *node) { return node->kind == BN_RESHAPE ? node->inputs[0] : node; }
+static inline bn_dim bn_last_dim(const bn_node *node) { return node->dims[node->rank - 1]; }
+static inline bn_node *bn_shaped_like(bn_node *x, const bn_node *like) { return bn_reshape(x, like->rank, like->dims); }
+// What a chain of reshapes and views starts from.
+bn_node *bn_base_of(bn_node *node);
+// A scalar of the type of `like`.
+bn_node *bn_number(const bn_node *like, double value);
+// The other operand of a two-operand map if one is a uniform constant, which goes to `value`; else NULL.
+bn_node *bn_beside_number(const bn_node *node, double *value);
+
+typedef void bn_pass(bn_graph *graph, const bn_pass_settings *settings);
+bn_pass bn_simplify, bn_recognize_attention, bn_sink_permutations, bn_fold_weights, bn_merge_siblings,
+    bn_shape_products, bn_lower_precision;

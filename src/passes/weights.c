@@ -1,0 +1,153 @@
+// Rewrites products with constant weights: folds scales and shifts into them, and merges those that share an operand.
+#include <math.h>
+
+#include "passes/rewrite.h"
+
+// Scaling by more than this could push float16 weights out of their range.
+#define MAX_HALF_SCALE 128.0
+
+// product + bias, for a product with constant weights and a bias [n] or NULL.
+typedef struct {
+  bn_node *product, *bias;
+} linear;
+
+// `x` as a constant vector [n] if it varies along its last axis alone, or NULL.
+static bn_node *per_column(bn_node *x) {
+  if (!x->rank || !bn_dim_is_constant(bn_last_dim(x))) return NULL;
+  if (x->kind != BN_VIEW) return x->constant && x->count == bn_last_dim(x) ? bn_reshape(x, 1, &x->count) : NULL;
+  for (int axis = 0; axis < x->rank - 1; axis++) {
+    if (x->with.axes[axis].from >= 0) return NULL;
+  }
+  if (!x->inputs[0]->constant || !x->count->max) return NULL;
+  bn_node *vector = bn_view(x->inputs[0], 1, &x->with.axes[x->rank - 1], x->with.starts);
+  return vector->constant ? vector : NULL;
+}
+
+static bool has_constant_weights(const bn_node *node) {
+  return bn_is_product(node) && !node->constant && node->inputs[1]->constant &&
+         (node->kind == BN_CONV || node->rank == 2);
+}
+
+static bool match_linear(bn_node *node, linear *found) {
+  *found = (linear){node, NULL};
+  if (bn_is_map(node, BN_ADD_FN) && node->inputs[0]->uses <= 1)
+    *found = (linear){node->inputs[0], per_column(node->inputs[1])};
+  return has_constant_weights(found->product) && (found->product == node || found->bias);
+}
+
+static bn_node *build_linear(linear form) {
+  return form.bias ? bn_binary(BN_ADD_FN, form.product, form.bias) : form.product;
+}
+
+static bool is_safe_scale(bn_node *scale, bool divides, bool in_half) {
+  const void *data = bn_constant_data(scale);
+  double largest = 0;
+  for (int64_t i = 0; i < scale->count->min; i++) {
+    const double element = bn_read_real(scale->type, data, i), factor = fabs(divides ? 1 / element : element);
+    if (!(factor < 1e15)) return false;
+    largest = fmax(largest, factor);
+  }
+  return !in_half || (largest <= MAX_HALF_SCALE && largest >= 1 / MAX_HALF_SCALE);
+}
+
+static linear scaled(linear form, bn_function function, bn_node *scale) {
+  bn_node *product = form.product, *one_for_each = scale;
+  bn_dim one = bn_int(scale->graph, 1);
+  if (product->kind == BN_CONV) one_for_each = bn_reshape(scale, 4, (bn_dim[]){scale->count, one, one, one});
+  scale->graph->dims.origin = product->origin;
+  bn_node *inputs[] = {product->inputs[0], bn_binary(function, product->inputs[1], one_for_each)};
+  return (linear){bn_rebuild(product, inputs), form.bias ? bn_binary(function, form.bias, scale) : NULL};
+}
+
+static bn_node *fold_rule(bn_node *node, const bn_node *old, void *user) {
+  (void)old;
+  const bn_pass_settings *settings = user;
+  const bool shifts = bn_is_map(node, BN_ADD_FN) || bn_is_map(node, BN_SUB_FN);
+  const bool commutes = bn_is_map(node, BN_ADD_FN) || bn_is_map(node, BN_MUL_FN);
+  if (!shifts && !commutes && !bn_is_map(node, BN_DIV_FN)) return NULL;
+  for (int side = 0; side <= commutes; side++) {
+    bn_node *operand = node->inputs[side], *inner = bn_past_reshape(operand), *vector;
+    linear form;
+    if (operand->uses > 1 || inner->uses > 1 || !match_linear(inner, &form)) continue;
+    if (!(vector = per_column(node->inputs[1 - side])) || bn_last_dim(inner) != vector->count) continue;
+    const bool in_half = settings->low_type == BURNISH_FLOAT16 || node->type == BURNISH_FLOAT16;
+    if (shifts && form.bias) {
+      form.bias = bn_binary(node->with.function, form.bias, vector);
+    } else if (shifts) {
+      form.bias = commutes ? vector : bn_unary(BN_NEG_FN, vector);
+    } else if (is_safe_scale(vector, !commutes, in_half)) {
+      form = scaled(form, node->with.function, vector);
+    } else {
+      continue;
+    }
+    return bn_shaped_like(build_linear(form), node);
+  }
+  return NULL;
+}
+
+void bn_fold_weights(bn_graph *graph, const bn_pass_settings *settings) {
+  bn_rewrite(graph, fold_rule, (void *)settings);
+}
+
+// ---- Siblings: dots of one operand, such as a layer's queries, keys and values
+
+typedef struct {
+  BN_LIST(linear) members;
+  bn_node *merged;
+} family;
+
+typedef struct {
+  family *family;
+  bn_dim start;
+} membership;
+
+static bn_node *merge(const family *siblings, bn_node *operand) {
+  bn_arena *arena = operand->graph->arena;
+  bn_nodes weights = {0}, biases = {0};
+  bool has_bias = false;
+  BN_EACH (member, siblings->members) {
+    bn_node *b = member->product->inputs[1];
+    BN_PUSH(arena, weights, b);
+    BN_PUSH(arena, biases, member->bias ? member->bias : bn_broadcast(bn_number(b, 0), 1, b->dims + 1));
+    has_bias |= member->bias != NULL;
+  }
+  return build_linear((linear){bn_dot(operand, bn_concat(weights.count, weights.items, 1)),
+                               has_bias ? bn_concat(biases.count, biases.items, 0) : NULL});
+}
+
+static bn_node *merge_rule(bn_node *node, const bn_node *old, void *user) {
+  const membership *member = (const membership *)user + old->id;
+  family *siblings = member->family;
+  if (!siblings || siblings->members.count < 2) return NULL;
+  const bn_node *dot = node->kind == BN_DOT ? node : node->inputs[0];
+  if (!siblings->merged) siblings->merged = merge(siblings, dot->inputs[0]);
+  return bn_slice(siblings->merged, 1, member->start, node->dims[1], 1);
+}
+
+// A product that element-wise code follows is left alone, since merging would cost it its epilogue.
+void bn_merge_siblings(bn_graph *graph, const bn_pass_settings *settings) {
+  (void)settings;
+  bn_arena *arena = graph->arena;
+  const bn_nodes live = bn_live_nodes(graph);
+  const int count = graph->nodes.count;
+  bool *has_epilogue = BN_NEW(arena, bool, count);
+  BN_EACH (output, graph->outputs) has_epilogue[(*output)->id] = true;
+  for (int i = live.count - 1; i >= 0; i--) {
+    const bn_node *node = live.items[i];
+    const bool passes_on = bn_is_elementwise(node) || (node->kind == BN_RESHAPE && has_epilogue[node->id]);
+    for (int j = 0; passes_on && j < node->input_count; j++) has_epilogue[node->inputs[j]->id] = true;
+  }
+  family *by_operand = BN_NEW(arena, family, count);
+  bn_dim *widths = BN_NEW(arena, bn_dim, count);
+  membership *memberships = BN_NEW(arena, membership, count);
+  BN_EACH (each, live) {
+    linear form;
+    if (has_epilogue[(*each)->id] || !match_linear(*each, &form) || form.product->kind != BN_DOT) continue;
+    const int operand = form.product->inputs[0]->id;
+    bn_dim start = widths[operand] ? widths[operand] : bn_int(graph, 0);
+    memberships[(*each)->id] = (membership){&by_operand[operand], start};
+    widths[operand] = bn_dim_add(start, (*each)->dims[1]);
+    BN_PUSH(arena, by_operand[operand].members, form);
+  }
+  bn_rewrite(graph, merge_rule, memberships);
+}
