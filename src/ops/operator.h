@@ -1,0 +1,103 @@
+// What an operator's composition is given, and the table that each family lists its operators in.
+#pragma once
+
+#include "ops/compose.h"
+#include "ops/model.h"
+
+typedef struct bn_operator bn_operator;
+
+// One use of an operator. Its inputs have been checked against its row.
+typedef struct {
+  bn_graph *graph;
+  const burnish_operator *op;
+  const bn_operator *row;
+  bn_node **in;  // NULL where one is left out; at least as long as the row's list
+  bn_node **out;
+} bn_call;
+
+// Marks an operator whose 16-bit real inputs are cast to float32, and whose float32 results are cast back.
+#define BN_WIDE true
+#define BN_MANY INT32_MAX
+
+// A row holds from the operator set `since` until the next row of the same name.
+struct bn_operator {
+  const char *name;
+  int since;
+  // As in "X:real W:X B?:X": each input's name, `?` if it is optional or `*` if it repeats, and its type. That is an
+  // earlier input's, or one of any, real, number, integer, bits (integer or bool) and bool.
+  const char *inputs;
+  int outputs;             // the most
+  const char *attributes;  // as in "axis! keepdims", where `!` marks a required one
+  void (*compose)(bn_call *call);
+  int variant;  // for compositions that serve several rows
+  bool wide;
+};
+
+// Each family is a file that defines bn_FAMILY_operators, ending with an empty row.
+#define BN_FAMILIES(X) \
+  X(activation) X(arithmetic) X(conv) X(gather) X(linear) X(norm) X(pool) X(reduce) X(shape) X(slice) X(source)
+#define BN_DECLARE_FAMILY(family) extern const bn_operator bn_##family##_operators[];
+BN_FAMILIES(BN_DECLARE_FAMILY)
+
+// NULL if the operator is not supported at that version.
+const bn_operator *bn_find_operator(const char *type, int version);
+// Checks the call against its row, and runs the composition.
+void bn_compose(bn_call *call);
+
+#define BN_INVALID(...) bn_fail(BURNISH_BAD_MODEL, __VA_ARGS__)
+#define BN_REQUIRE(condition, ...) ((condition) ? (void)0 : BN_INVALID(__VA_ARGS__))
+
+static inline bool bn_wants(const bn_call *call, int output) {
+  return output < call->op->output_count && *call->op->outputs[output];
+}
+
+// ---- Attributes. Each fails if the attribute is of another kind.
+
+typedef struct {
+  int count;
+  const int64_t *at;  // NULL if the list was not given
+} bn_ints;
+
+// NULL if it was not given.
+const burnish_attribute *bn_attribute(const bn_call *call, const char *name, burnish_attribute_kind kind);
+bn_ints bn_ints_attribute(const bn_call *call, const char *name);
+int64_t bn_int_attribute(const bn_call *call, const char *name, int64_t fallback);
+// The same, for a count or a size: it must lie between `least` and BN_MAX_ELEMENTS.
+int64_t bn_size_attribute(const bn_call *call, const char *name, int64_t fallback, int64_t least);
+double bn_real_attribute(const bn_call *call, const char *name, double fallback);
+const char *bn_text_attribute(const bn_call *call, const char *name, const char *fallback);
+// The value's place among the space-separated `choices`, the first of which is the default.
+int bn_choice_attribute(const bn_call *call, const char *name, const char *choices);
+bn_dtype bn_type_attribute(const bn_call *call, const char *name, bn_dtype fallback);
+// The attribute `axis`, counted from 0.
+int bn_axis_attribute(const bn_call *call, int fallback, int rank);
+
+// ---- Inputs that are read while building
+
+// An input that has to be constant, or the attribute that older operator sets have in its place (may be NULL).
+bn_ints bn_constant_ints(const bn_call *call, int input, const char *attribute);
+int64_t bn_constant_int(const bn_call *call, int input, int64_t fallback);
+double bn_constant_real(const bn_call *call, int input, double fallback);
+
+typedef struct {
+  int count;
+  const bn_dim *at;  // NULL if the list was not given
+} bn_sizes;
+
+// An input or attribute that holds sizes or positions, from `least` to BN_MAX_ELEMENTS. Data may decide them.
+bn_sizes bn_size_list(const bn_call *call, int input, const char *attribute, int64_t least);
+bn_dim bn_one_size(const bn_call *call, int input, int64_t least);
+// An input of one element, with rank 0.
+bn_node *bn_scalar_input(const bn_call *call, int input);
+
+// ---- Checks
+
+// Counts a negative axis from the end.
+int bn_axis(int64_t axis, int rank);
+// The same for a list, which may not repeat an axis. Fills `axes`, and returns them as bits.
+uint32_t bn_axes(bn_ints list, int rank, int *axes);
+// Every axis in order if the list was not given.
+bn_ints bn_or_all_axes(bn_ints list, int rank);
+void bn_require_rank(const bn_call *call, int input, int least, int most);
+// `what` is the subject of the message, as in "the number of channels".
+void bn_require_size(bn_dim size, bn_dim expected, const char *what);
