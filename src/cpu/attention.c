@@ -1,0 +1,193 @@
+// Attention in the cache. A unit takes a block of one head's queries through the keys a block at a time, keeping
+// each row's peak and sum, so that the scores never exist as a whole.
+#include <math.h>
+#include <string.h>
+
+#include "cpu/geometry.h"
+
+#define KEY_BLOCK 512
+#define QUERY_BLOCK 256
+// Queries are scored this many at a time.
+#define STRIP 24
+
+typedef struct {
+  bn_strided q, k, v, bias;
+  int64_t heads, queries, keys, depth, width;
+  int64_t scores_row;
+  size_t packed_k, packed_v, widened_q, scores, sums, out, scratch;
+} attention_layout;
+
+typedef struct {
+  bn_job base;
+  attention_layout layout;
+  int64_t blocks;
+} attention_job;
+
+// One unit's part.
+typedef struct {
+  const attention_layout *l;
+  const bn_worker *worker;
+  const bn_cpu_kernel *kernel;
+  const bn_isa *isa;
+  int64_t head;  // counts those of the whole batch
+  int64_t query, queries;
+  bn_tile q, out;
+  float *peaks, *sums;
+} attention_block;
+
+static void offer(const bn_cpu *cpu, const bn_group *groups, int count, bn_offers *offers) {
+  (void)count;
+  if (groups->kind != BN_ATTENTION_GROUP) return;
+  double seconds = bn_cpu_seconds(cpu, 1.3 * bn_group_flops(groups), bn_group_bytes(groups));
+  bn_offer(offers, (bn_tactic){.span = 1, .estimate = seconds}, "attention");
+}
+
+static attention_layout layout_of(const bn_cpu_kernel *kernel, const int64_t *symbols) {
+  const bn_operand *operands = kernel->group->operands;
+  attention_layout l = {bn_bind_operand(&operands[0], symbols), bn_bind_operand(&operands[1], symbols),
+                        bn_bind_operand(&operands[2], symbols)};
+  if (kernel->group->operand_count > 3) l.bias = bn_bind_operand(&operands[3], symbols);
+  l.heads = l.q.dims[0] * l.q.dims[1];
+  l.queries = l.q.dims[2];
+  l.keys = l.k.dims[2];
+  l.depth = l.q.dims[3];
+  l.width = l.v.dims[3];
+  int64_t lanes = kernel->cpu->isa->lanes, keys = BN_ROUND_UP(BN_MIN(l.keys, KEY_BLOCK), lanes);
+  int64_t queries = BN_MIN(l.queries, QUERY_BLOCK);
+  l.scores_row = keys + lanes;  // rows a power of two apart would share cache sets
+  l.packed_k = bn_reserve(&l.scratch, keys * l.depth * sizeof(float));
+  l.packed_v = bn_reserve(&l.scratch, keys * BN_ROUND_UP(l.width, lanes) * sizeof(float));
+  l.widened_q = bn_reserve(&l.scratch, queries * l.depth * sizeof(float));
+  l.scores = bn_reserve(&l.scratch, (size_t)2 * STRIP * l.scores_row * sizeof(float));  // and a gathered bias
+  l.sums = bn_reserve(&l.scratch, 2 * queries * sizeof(float));
+  l.out = bn_reserve(&l.scratch, queries * l.width * sizeof(float));
+  return l;
+}
+
+static size_t scratch_size(const bn_cpu_kernel *kernel, const int64_t *symbols) {
+  return layout_of(kernel, symbols).scratch;
+}
+
+static bn_job *bind(const bn_cpu_kernel *kernel, bn_arena *arena, const int64_t *symbols) {
+  attention_job *job = BN_NEW(arena, attention_job, 1);
+  job->layout = layout_of(kernel, symbols);
+  const attention_layout *l = &job->layout;
+  int64_t threads = kernel->cpu->threads;
+  job->blocks = BN_CEIL_DIV(l->queries, QUERY_BLOCK);
+  while (l->heads * job->blocks < 4 * threads && l->heads * job->blocks % threads &&
+         l->queries / (job->blocks + 1) >= STRIP)
+    job->blocks++;
+  job->base.units = l->heads * job->blocks;
+  double scores = (double)l->heads * (double)(l->queries + 4) * (double)l->keys / kernel->cpu->isa->lanes;
+  job->base.cycles = scores * (double)(l->depth + l->width + 32) / 2;
+  return &job->base;
+}
+
+// An operand's matrix for this head, from (row, column) on.
+static bn_matrix part_of(const attention_block *b, const bn_strided *operand, int64_t row, int64_t column) {
+  const int64_t *strides = operand->strides;
+  int64_t offset = bn_batch_offset(operand, b->head) + row * strides[2] + column * strides[3];
+  return (bn_matrix){(void *)bn_operand_at(operand, b->worker, offset), operand->type, strides[2], strides[3]};
+}
+
+static float *scratch_at(const attention_block *b, size_t offset) { return (float *)(b->worker->scratch + offset); }
+
+// The columns of the panel that begins at `first`. No panel is left much narrower than the others.
+static int64_t panel_columns(const bn_isa *isa, int64_t first, int64_t columns) {
+  int64_t vectors = BN_CEIL_DIV(columns - first, isa->lanes), panels = BN_CEIL_DIV(vectors, isa->max_vectors);
+  return BN_MIN(columns - first, BN_CEIL_DIV(vectors, panels) * isa->lanes);
+}
+
+static void pack_panels(const bn_isa *isa, float *to, bn_matrix from, int64_t depth, int64_t columns) {
+  for (int64_t first = 0, count; first < columns; first += count) {
+    count = panel_columns(isa, first, columns);
+    bn_matrix part = from;
+    part.data = bn_element(from.data, first * from.column, burnish_dtype_size(from.type));
+    bn_pack_panel(isa, to + first * depth, part, depth, count);
+  }
+}
+
+// out = a times the packed panels, added to what is there if `adds`.
+static void multiply(const bn_isa *isa, bn_tile out, bool adds, bn_tile a, const float *panels, int64_t rows,
+                     int64_t depth, int64_t columns) {
+  for (int64_t first = 0, count; first < columns; first += count) {
+    count = panel_columns(isa, first, columns);
+    float *corner = (float *)out.data + first;
+    isa->matmul(
+        &(bn_matmul){rows, 1, depth, .a = a.data, .a_row = a.row, .b = panels + first * depth,
+                     .b_row = BN_ROUND_UP(count, isa->lanes),
+                     .finish = {corner, out.row, count, .addend = adds ? corner : NULL, .addend_row = out.row}});
+  }
+}
+
+static bn_tile from_row(bn_tile tile, int64_t row) {
+  return (bn_tile){(float *)tile.data + row * tile.row, tile.row, tile.column};
+}
+
+static void scale_rows(const bn_isa *isa, bn_tile to, bn_tile from, float *factors, int64_t rows, int64_t columns) {
+  isa->functions[BN_MUL_FN](to, (bn_tile[]){from, {factors, 1, 0}}, rows, columns);
+}
+
+static void attend(const attention_block *b, int64_t row, int64_t rows, int64_t key, int64_t keys) {
+  const attention_layout *l = b->l;
+  float corrections[STRIP], *scores = scratch_at(b, l->scores);
+  bn_tile tile = {scores, l->scores_row, 1}, out = from_row(b->out, row), bias = {0};
+  multiply(b->isa, tile, false, from_row(b->q, row), scratch_at(b, l->packed_k), rows, l->depth, keys);
+  if (l->bias.rank) {
+    bn_matrix from = part_of(b, &l->bias, b->query + row, key);
+    bias = (bn_tile){from.data, from.row, from.column};
+    if (from.column != 0 && from.column != 1) {
+      bias = from_row(tile, STRIP);
+      bn_read_matrix(b->isa, bias.data, bias.row, from, rows, keys);
+    }
+  }
+  b->isa->softmax(&(bn_softmax){scores, l->scores_row, rows, keys, (float)b->kernel->group->node->with.scale, bias,
+                                b->peaks + row, b->sums + row, corrections});
+  if (key) scale_rows(b->isa, out, out, corrections, rows, l->width);
+  multiply(b->isa, out, key > 0, tile, scratch_at(b, l->packed_v), rows, keys, l->width);
+}
+
+static void write_result(const attention_block *b) {
+  const attention_layout *l = b->l;
+  const bn_group *group = b->kernel->group;
+  for (int64_t r = 0; r < b->queries; r++) {
+    bool zeros = !l->keys || (group->node->with.zero_if_undefined && !(b->sums[r] > 0));
+    if (zeros) memset(from_row(b->out, r).data, 0, l->width * sizeof(float));
+    b->sums[r] = zeros ? 0 : 1 / b->sums[r];
+  }
+  int64_t heads = l->q.dims[1],
+          first = ((b->head / heads * l->queries + b->query) * heads + b->head % heads) * l->width;
+  bn_dtype type = group->result->type;
+  bn_matrix to = {bn_element(b->worker->addresses[group->result->index], first, burnish_dtype_size(type)), type,
+                  heads * l->width, 1};
+  bn_tile scaled = type == BURNISH_FLOAT32 ? (bn_tile){to.data, to.row, 1} : b->out;
+  scale_rows(b->isa, scaled, b->out, b->sums, b->queries, l->width);
+  if (type != BURNISH_FLOAT32) bn_write_matrix(b->isa, to, scaled, b->queries, l->width);
+}
+
+static void run(const bn_job *base, const bn_worker *worker, int64_t unit) {
+  const attention_job *job = (const attention_job *)base;
+  const attention_layout *l = &job->layout;
+  attention_block b = {l, worker, job->base.kernel, job->base.kernel->cpu->isa, unit / job->blocks};
+  b.query = bn_part_start(l->queries, job->blocks, unit % job->blocks);
+  b.queries = bn_part_start(l->queries, job->blocks, unit % job->blocks + 1) - b.query;
+  b.q = (bn_tile){scratch_at(&b, l->widened_q), l->depth, 1};
+  b.out = (bn_tile){scratch_at(&b, l->out), l->width, 1};
+  b.peaks = scratch_at(&b, l->sums);
+  b.sums = b.peaks + b.queries;
+  bn_read_matrix(b.isa, b.q.data, b.q.row, part_of(&b, &l->q, b.query, 0), b.queries, l->depth);
+  for (int64_t r = 0; r < b.queries; r++) b.peaks[r] = -INFINITY, b.sums[r] = 0;
+  for (int64_t key = 0; key < l->keys; key += KEY_BLOCK) {
+    int64_t keys = BN_MIN(KEY_BLOCK, l->keys - key);
+    if (l->keys > KEY_BLOCK || *worker->staged != b.head) {
+      bn_matrix k = part_of(&b, &l->k, key, 0);
+      pack_panels(b.isa, scratch_at(&b, l->packed_k), (bn_matrix){k.data, k.type, k.column, k.row}, l->depth, keys);
+      pack_panels(b.isa, scratch_at(&b, l->packed_v), part_of(&b, &l->v, key, 0), keys, l->width);
+      *worker->staged = b.head;
+    }
+    for (int64_t row = 0; row < b.queries; row += STRIP) attend(&b, row, BN_MIN(STRIP, b.queries - row), key, keys);
+  }
+  write_result(&b);
+}
+
+const bn_family bn_attention_family = {sizeof(bn_cpu_kernel), offer, NULL, scratch_size, bind, run};

@@ -1,0 +1,270 @@
+// The CPU back end: finds out what the processor has, and runs jobs on the pool.
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cpu/cpu.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#include <immintrin.h>
+#endif
+
+// Less work than this is not worth handing to another thread.
+#define TASK_CYCLES 6000
+#define TASKS_PER_THREAD 32
+// A model that reads more than this is taken to find its weights outside the caches.
+#define COLD_MODEL_BYTES (24 << 20)
+#define TIMING_SECONDS 2e-3
+
+static const bn_family *const families[] = {&bn_loop_family, &bn_scan_family, &bn_product_family, &bn_depthwise_family,
+                                            &bn_attention_family};
+
+// ---- Tactics and kernels
+
+void bn_offer(bn_offers *offers, bn_tactic tactic, const char *format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  (void)vsnprintf(tactic.name, sizeof tactic.name, format, arguments);
+  va_end(arguments);
+  BN_PUSH(offers->arena, offers->list, tactic);
+}
+
+// It is for one thread, so that choices made by it, and so the bits of a result, are the same for any number.
+double bn_cpu_seconds(const bn_cpu *cpu, double flops, double bytes) {
+  const double hertz = 3.5e9, bytes_per_second = 40e9;
+  return 2e-7 + flops / (4.0 * cpu->isa->lanes * hertz) + bytes / bytes_per_second;
+}
+
+static void offer(bn_backend *backend, const bn_group *groups, int count, bn_offers *offers) {
+  for (int family = 0; family < BN_COUNT(families); family++) {
+    int first = offers->list.count;
+    families[family]->offer((const bn_cpu *)backend, groups, count, offers);
+    for (int i = first; i < offers->list.count; i++) offers->list.items[i].family = family;
+  }
+}
+
+static bn_kernel *prepare(bn_backend *backend, bn_arena *arena, const bn_group *groups, const bn_tactic *tactic,
+                          bn_weights *weights) {
+  const bn_family *family = families[tactic->family];
+  bn_cpu_kernel *kernel = bn_allocate(arena, 1, family->kernel_size);
+  *kernel = (bn_cpu_kernel){.family = family, .cpu = (const bn_cpu *)backend, .group = groups + tactic->span - 1};
+  if (family->prepare) family->prepare(kernel, arena, tactic, weights);
+  return &kernel->base;
+}
+
+static bool is_empty(const bn_cpu_kernel *kernel, const int64_t *symbols) {
+  return bn_dim_evaluate(kernel->group->result->count, symbols) == 0;
+}
+
+static size_t thread_scratch(const bn_cpu_kernel *kernel, const int64_t *symbols) {
+  return is_empty(kernel, symbols) ? 0 : BN_ROUND_UP(kernel->family->scratch_size(kernel, symbols), 64);
+}
+
+static size_t scratch_size(const bn_kernel *base, const int64_t *symbols) {
+  const bn_cpu_kernel *kernel = (const bn_cpu_kernel *)base;
+  return kernel->cpu->threads * thread_scratch(kernel, symbols);
+}
+
+// ---- Recordings
+
+typedef struct {
+  const bn_job *job;  // NULL if the result is empty
+  int64_t tasks;      // each is a run of units
+} recorded_job;
+
+typedef struct {
+  _Alignas(64) uint64_t run;  // the last that the thread took part in
+  int64_t staged;
+} thread_state;
+
+struct bn_recording {
+  const bn_cpu *cpu;
+  int count;
+  recorded_job *jobs;
+  thread_state *threads;
+  uint64_t runs;   // of jobs, so far
+  size_t scratch;  // each thread keeps to one part for all jobs, so that it stays in that thread's cache
+};
+
+static int64_t task_count(const bn_cpu *cpu, const bn_job *job) {
+  int64_t tasks = (int64_t)BN_MIN(job->cycles / TASK_CYCLES + 1, (double)TASKS_PER_THREAD * cpu->threads);
+  if (tasks > cpu->threads) tasks -= tasks % cpu->threads;
+  return cpu->threads == 1 ? 1 : BN_MIN(tasks, job->units);
+}
+
+static bn_recording *record(bn_backend *backend, bn_arena *arena, bn_kernel *const *kernels, int count,
+                            const bn_frame *frame) {
+  const bn_cpu *cpu = (const bn_cpu *)backend;
+  bn_recording *recording = BN_NEW(arena, bn_recording, 1);
+  size_t states = cpu->threads * sizeof(thread_state);
+  *recording = (bn_recording){cpu, count, BN_NEW(arena, recorded_job, count),
+                              memset(bn_allocate_data(arena, states), 0, states)};
+  for (int i = 0; i < count; i++) {
+    const bn_cpu_kernel *kernel = (const bn_cpu_kernel *)kernels[i];
+    if (is_empty(kernel, frame->symbols)) continue;
+    bn_job *job = kernel->family->bind(kernel, arena, frame->symbols);
+    job->kernel = kernel;
+    recording->jobs[i] = (recorded_job){job, task_count(cpu, job)};
+    size_t scratch = thread_scratch(kernel, frame->symbols);
+    recording->scratch = BN_MAX(recording->scratch, scratch);
+  }
+  return recording;
+}
+
+typedef struct {
+  recorded_job recorded;
+  bn_frame frame;
+  thread_state *threads;
+  uint64_t run;
+  size_t scratch;
+} running_job;
+
+static void run_task(void *argument, int64_t task, int thread) {
+  const running_job *running = argument;
+  const bn_job *job = running->recorded.job;
+  thread_state *state = &running->threads[thread];
+  if (state->run != running->run) *state = (thread_state){running->run, -1};
+  bn_worker worker = {running->frame.addresses, running->frame.fault,
+                      bn_element(running->frame.scratch, thread, running->scratch), &state->staged};
+  int64_t end = bn_part_start(job->units, running->recorded.tasks, task + 1);
+  for (int64_t unit = bn_part_start(job->units, running->recorded.tasks, task); unit < end; unit++)
+    job->kernel->family->run(job, &worker, unit);
+}
+
+static void launch(bn_recording *recording, const bn_frame *frame, void *stream, double *seconds) {
+  (void)stream;
+  for (int i = 0; i < recording->count; i++) {
+    double start = seconds ? bn_seconds() : 0;
+    running_job running = {recording->jobs[i], *frame, recording->threads, ++recording->runs, recording->scratch};
+    bn_parallel(recording->cpu->pool, running.recorded.tasks, run_task, &running);
+    if (seconds) seconds[i] = bn_seconds() - start;
+  }
+}
+
+#if defined(__x86_64__)
+// A processor without CLFLUSHOPT reads it as CLFLUSH with a needless prefix.
+__attribute__((target("clflushopt"))) static void evict(const char *data, size_t size) {
+  for (size_t i = 0; i < size; i += 64) _mm_clflushopt((void *)(data + i));
+  _mm_mfence();
+}
+#elif defined(__aarch64__)
+static void evict(const char *data, size_t size) {
+  for (size_t i = 0; i < size; i += 64) __asm__ volatile("dc civac, %0" : : "r"(data + i) : "memory");
+  __asm__ volatile("dsb ish" : : : "memory");
+}
+#else
+static void evict(const char *data, size_t size) { (void)data, (void)size; }
+#endif
+
+// The least of a few runs, since whatever else the machine does can only add time.
+static double time_recording(bn_recording *recording, const bn_frame *frame, size_t model_bytes) {
+  double least = 0, began = bn_seconds();
+  for (int run = 0; run < 50; run++) {
+    for (int i = 0; i < recording->count && model_bytes > COLD_MODEL_BYTES; i++) {
+      const bn_job *job = recording->jobs[i].job;
+      if (job) evict(job->kernel->weights, job->kernel->weights_size);
+    }
+    double start = bn_seconds();
+    launch(recording, frame, NULL, NULL);
+    double end = bn_seconds();
+    least = run ? BN_MIN(least, end - start) : end - start;
+    if (end - began > (run >= 2 ? 1 : 10) * TIMING_SECONDS) break;
+  }
+  return least;
+}
+
+// ---- Memory
+
+static void *allocate(bn_backend *backend, bn_arena *arena, size_t size) {
+  (void)backend;
+  return bn_allocate_data(arena, size);
+}
+
+static int32_t *allocate_flag(bn_backend *backend, bn_arena *arena) {
+  (void)backend;
+  return BN_NEW(arena, int32_t, 1);
+}
+
+static void copy(bn_backend *backend, void *to, const void *from, size_t size, void *stream) {
+  (void)backend, (void)stream;
+  if (size) memcpy(to, from, size);
+}
+
+static void fill(bn_backend *backend, void *to, uint8_t byte, size_t size, void *stream) {
+  (void)backend, (void)stream;
+  if (size) memset(to, byte, size);
+}
+
+static void synchronize(bn_backend *backend, void *stream) { (void)backend, (void)stream; }
+
+// ---- The processor
+
+// The instruction sets that BURNISH_CPU_ISA may name, from the least up. Each needs the one before it.
+enum { BASELINE, AVX2, AVX512, AVX512_BF16 };
+
+static int allowed_level(void) {
+  static const char *const names[] = {"baseline", "avx2", "avx512", "avx512_bf16"};
+  const char *cap = getenv("BURNISH_CPU_ISA");  // NOLINT(concurrency-mt-unsafe)
+  if (!cap || !*cap) return AVX512_BF16;
+  for (int level = 0; level < BN_COUNT(names); level++) {
+    if (!strcmp(cap, names[level])) return level;
+  }
+  bn_fail(BURNISH_BAD_OPTION, "BURNISH_CPU_ISA is '%s'; expected baseline, avx2, avx512 or avx512_bf16", cap);
+}
+
+// Chooses the micro-kernels, and returns a number for the processor's model.
+static unsigned examine_processor(bn_cpu *cpu) {
+  int allowed = allowed_level();
+  cpu->isa = &bn_isa_baseline;
+#if defined(__x86_64__)
+  unsigned model = 0, unused = 0, features = 0;
+  __get_cpuid(1, &model, &unused, &features, &unused);
+  if (allowed < AVX2 || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !(features & bit_F16C))
+    return model;
+  cpu->isa = &bn_isa_avx2;
+  if (allowed < AVX512 || !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512bw") ||
+      !__builtin_cpu_supports("avx512dq"))
+    return model;
+  cpu->isa = &bn_isa_avx512;
+  cpu->has_pairs = allowed >= AVX512_BF16 && __builtin_cpu_supports("avx512bf16");
+  return model;
+#else
+  (void)allowed;
+  return 0;
+#endif
+}
+
+bn_backend *bn_cpu_backend(bn_arena *arena, const bn_backend_settings *settings) {
+  bn_cpu *cpu = BN_NEW(arena, bn_cpu, 1);
+  unsigned model = examine_processor(cpu);
+  cpu->pool = settings->pool;
+  cpu->threads = bn_pool_threads(settings->pool);
+  cpu->cache_size = 1 << 20;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  long cache_size = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (cache_size > 0) cpu->cache_size = cache_size;
+#endif
+  cpu->backend = (bn_backend){
+      .identity = bn_format(arena, "cpu %x, %s%s, %zu KiB, %d threads", model, cpu->isa->name,
+                            cpu->has_pairs ? "_bf16" : "", cpu->cache_size >> 10, cpu->threads),
+      .memory = BURNISH_HOST,
+      .can_run = true,
+      .alignment = 1,
+      .channel_multiple = 1,
+      .offer = offer,
+      .prepare = prepare,
+      .scratch_size = scratch_size,
+      .record = record,
+      .launch = launch,
+      .time = time_recording,
+      .allocate = allocate,
+      .allocate_flag = allocate_flag,
+      .copy = copy,
+      .fill = fill,
+      .synchronize = synchronize,
+  };
+  return &cpu->backend;
+}

@@ -1,0 +1,102 @@
+// What the CPU back end's files share. A family of tactics prepares kernels; a kernel, bound to sizes, is a job;
+// and a job is a number of units of work that threads may run in any order.
+#pragma once
+
+#include "backend/weights.h"
+#include "cpu/isa.h"
+
+typedef struct {
+  bn_backend backend;
+  const bn_isa *isa;
+  bool has_pairs;  // dot products of bfloat16
+  bn_pool *pool;
+  int threads;
+  size_t cache_size;  // of one core's own cache
+} bn_cpu;
+
+// What one thread has while it runs a job's units.
+typedef struct {
+  void *const *addresses;
+  int32_t *fault;
+  char *scratch;    // aligned to 64
+  int64_t *staged;  // names what this thread's earlier units of the job left in the scratch; -1 at first
+} bn_worker;
+
+typedef struct bn_family bn_family;
+
+// Each family's kernels and jobs begin with these.
+typedef struct {
+  bn_kernel base;
+  const bn_family *family;
+  const bn_cpu *cpu;
+  const bn_group *group;  // the last that it covers
+  const void *weights;    // packed, or NULL
+  size_t weights_size;
+} bn_cpu_kernel;
+
+typedef struct {
+  const bn_cpu_kernel *kernel;
+  int64_t units;
+  double cycles;  // about what they take together
+} bn_job;
+
+// Bits differ between these, and between the instruction sets, and nowhere else.
+typedef enum { BN_PLAIN_ROUNDING, BN_PAIRS_ROUNDING } bn_rounding;
+
+struct bn_family {
+  size_t kernel_size;
+  void (*offer)(const bn_cpu *cpu, const bn_group *groups, int count, bn_offers *offers);
+  // Fills in what follows the bn_cpu_kernel. May be NULL.
+  void (*prepare)(bn_cpu_kernel *kernel, bn_arena *arena, const bn_tactic *tactic, bn_weights *weights);
+  // For each thread, in bytes.
+  size_t (*scratch_size)(const bn_cpu_kernel *kernel, const int64_t *symbols);
+  // Called only if the result has elements.
+  bn_job *(*bind)(const bn_cpu_kernel *kernel, bn_arena *arena, const int64_t *symbols);
+  void (*run)(const bn_job *job, const bn_worker *worker, int64_t unit);
+};
+
+extern const bn_family bn_loop_family, bn_scan_family, bn_product_family, bn_depthwise_family, bn_attention_family;
+
+// Whether each output channel of a convolution comes from its own input channel, with weights that can be packed.
+bool bn_is_depthwise(const bn_group *group);
+
+// Adds a tactic under a formatted name.
+void bn_offer(bn_offers *offers, bn_tactic tactic, const char *format, ...) BN_PRINTF(3);
+// The cost model: seconds for arithmetic at the peak rate, and for moving bytes.
+double bn_cpu_seconds(const bn_cpu *cpu, double flops, double bytes);
+
+// Where part `index` of `count` nearly equal parts of `total` begins.
+static inline int64_t bn_part_start(int64_t total, int64_t count, int64_t index) {
+  return total / count * index + BN_MIN(index, total % count);
+}
+
+// Takes the next `size` bytes of a scratch layout, and gives their offset.
+static inline size_t bn_reserve(size_t *used, size_t size) {
+  size_t offset = *used;
+  *used += BN_ROUND_UP(size, 64);
+  return offset;
+}
+
+// An element's address, which need not lie inside the memory at `base`.
+static inline void *bn_element(const void *base, int64_t index, size_t size) {
+  return (void *)((uintptr_t)base + (uintptr_t)index * size);  // NOLINT(performance-no-int-to-ptr)
+}
+
+// With NULL symbols, the typical size.
+static inline int64_t bn_size_at(bn_dim size, const int64_t *symbols) {
+  return symbols ? bn_dim_evaluate(size, symbols) : size->typical;
+}
+
+// An operand with its sizes known.
+typedef struct {
+  int buffer, rank;
+  bn_dtype type;
+  size_t element_size;
+  int64_t offset, dims[BN_MAX_RANK], strides[BN_MAX_RANK];
+} bn_strided;
+
+bn_strided bn_bind_operand(const bn_operand *operand, const int64_t *symbols);
+
+static inline const void *bn_operand_at(const bn_strided *operand, const bn_worker *worker, int64_t offset) {
+  return bn_element(worker->addresses[operand->buffer], operand->offset + offset, operand->element_size);
+}

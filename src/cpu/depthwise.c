@@ -1,0 +1,142 @@
+// Depthwise convolutions. A unit of work is a band of an image's rows over a strip of channels.
+#include "cpu/epilogue.h"
+#include "cpu/geometry.h"
+
+// A strip's weights and a window's worth of its input rows stay in the first-level cache.
+#define STRIP 128
+// A band has about this many pixels.
+#define BAND 512
+
+typedef struct {
+  bn_cpu_kernel base;
+  bn_epilogue epilogue;
+} depthwise_kernel;
+
+typedef struct {
+  bn_geometry shape;
+  int64_t band_rows;
+  size_t widened, scratch;
+} depthwise_layout;
+
+typedef struct {
+  bn_job base;
+  depthwise_layout layout;
+  bn_bound_epilogue epilogue;
+  int64_t bands, strips;
+} depthwise_job;
+
+bool bn_is_depthwise(const bn_group *group) {
+  const bn_operand *weights = &group->operands[1];
+  return group->kind == BN_CONV_GROUP && weights->packed && bn_dim_is(weights->dims[3], 1) &&
+         bn_dim_is(weights->dims[0], group->node->with.window.groups);
+}
+
+static void offer(const bn_cpu *cpu, const bn_group *groups, int count, bn_offers *offers) {
+  (void)count;
+  if (!bn_is_depthwise(groups)) return;
+  double seconds = bn_cpu_seconds(cpu, 2 * bn_group_flops(groups), bn_group_bytes(groups));
+  bn_offer(offers, (bn_tactic){.span = 1, .estimate = seconds}, "depthwise");
+}
+
+static void pack_weights(void *packed, const void *source, const bn_operand *operand, const void *user) {
+  (void)operand;
+  const bn_cpu_kernel *kernel = user;
+  const bn_isa *isa = kernel->cpu->isa;
+  bn_geometry shape = bn_geometry_of(kernel->group, NULL);
+  float *to = packed;
+  for (int64_t channel = 0; channel < shape.groups; channel += isa->lanes) {
+    for (int64_t tap = 0; tap < shape.y.taps * shape.x.taps; tap++, to += isa->lanes)
+      bn_pack_panel(isa, to, bn_tap_matrix(&shape, source, tap, 0, channel), 1,
+                    BN_MIN(isa->lanes, shape.groups - channel));
+  }
+}
+
+static void prepare(bn_cpu_kernel *base, bn_arena *arena, const bn_tactic *tactic, bn_weights *weights) {
+  (void)tactic;
+  ((depthwise_kernel *)base)->epilogue = bn_split_epilogue(base->cpu, arena, base->group);
+  bn_geometry shape = bn_geometry_of(base->group, NULL);
+  base->weights_size = BN_ROUND_UP(shape.groups, base->cpu->isa->lanes) * shape.y.taps * shape.x.taps * sizeof(float);
+  base->weights =
+      bn_weights_packed(weights, arena, &base->group->operands[1], "depthwise", base->weights_size, pack_weights, base);
+}
+
+static depthwise_layout layout_of(const bn_cpu_kernel *kernel, const int64_t *symbols) {
+  depthwise_layout l = {bn_geometry_of(kernel->group, symbols)};
+  const bn_conv_axis *y = &l.shape.y, *x = &l.shape.x;
+  int64_t strip = BN_MIN(STRIP, l.shape.groups);
+  l.band_rows = BN_MIN(y->out_size, BN_CEIL_DIV(BAND, BN_MAX(1, x->out_size)));
+  l.scratch = bn_epilogue_scratch(&((const depthwise_kernel *)kernel)->epilogue, l.band_rows * x->out_size * strip);
+  int64_t inputs = BN_MIN(y->size, l.band_rows * y->stride + (y->taps - 1) * y->dilation) * x->size * strip;
+  l.widened = bn_reserve(&l.scratch, l.shape.input.type == BURNISH_FLOAT32 ? 0 : inputs * sizeof(float));
+  return l;
+}
+
+static size_t scratch_size(const bn_cpu_kernel *kernel, const int64_t *symbols) {
+  return layout_of(kernel, symbols).scratch;
+}
+
+static bn_job *bind(const bn_cpu_kernel *kernel, bn_arena *arena, const int64_t *symbols) {
+  depthwise_job *job = BN_NEW(arena, depthwise_job, 1);
+  job->layout = layout_of(kernel, symbols);
+  job->epilogue = bn_bind_epilogue(&((const depthwise_kernel *)kernel)->epilogue, arena, symbols);
+  const bn_geometry *shape = &job->layout.shape;
+  int64_t images = shape->input.dims[0], threads = kernel->cpu->threads;
+  job->strips = BN_CEIL_DIV(shape->groups, STRIP);
+  job->bands = BN_CEIL_DIV(shape->y.out_size, job->layout.band_rows);
+  if (images < threads) job->bands = BN_MIN(shape->y.out_size, BN_ROUND_UP(job->bands, threads));
+  job->base.units = images * job->bands * job->strips;
+  double vectors = (double)(shape->rows * BN_CEIL_DIV(shape->groups, kernel->cpu->isa->lanes));
+  job->base.cycles = vectors * (double)(shape->y.taps * shape->x.taps + 4);
+  return &job->base;
+}
+
+// Widens the input rows that `conv` needs into the scratch, and has it read them there.
+static void widen_input(const depthwise_job *job, const bn_worker *worker, bn_depthwise *conv) {
+  const bn_strided *input = &job->layout.shape.input;
+  bn_conv_axis *y = &conv->y, *x = &conv->x;
+  int64_t top = conv->first_row * y->stride - y->before, columns = conv->finish.columns;
+  int64_t first = BN_MAX(0, top),
+          end = BN_MIN(y->size, top + (conv->rows - 1) * y->stride + (y->taps - 1) * y->dilation + 1);
+  float *widened = (float *)(worker->scratch + job->layout.widened);
+  for (int64_t row = first; row < end; row++) {
+    bn_matrix from = {bn_element(conv->input, conv->origin + row * y->step, input->element_size), input->type, x->step,
+                      1};
+    bn_read_matrix(job->base.kernel->cpu->isa, widened + (row - first) * x->size * columns, columns, from, x->size,
+                   columns);
+  }
+  x->step = columns;
+  y->step = x->size * columns;
+  conv->input = widened;
+  conv->origin = -first * y->step;
+}
+
+static void convolve(const depthwise_job *job, const bn_worker *worker, int64_t image, int64_t first_row, int64_t rows,
+                     int64_t strip) {
+  const bn_cpu_kernel *kernel = job->base.kernel;
+  const bn_geometry *shape = &job->layout.shape;
+  int64_t lanes = kernel->cpu->isa->lanes, vectors = BN_CEIL_DIV(shape->groups, lanes);
+  int64_t channel = bn_part_start(vectors, job->strips, strip) * lanes;
+  int64_t end = BN_MIN(shape->groups, bn_part_start(vectors, job->strips, strip + 1) * lanes);
+  int64_t pixel = (image * shape->y.out_size + first_row) * shape->x.out_size;
+  bn_depthwise conv = {.y = shape->y,
+                       .x = shape->x,
+                       .input = bn_operand_at(&shape->input, worker, 0),
+                       .origin = image * shape->image_step + channel,
+                       .weights = (const float *)kernel->weights + channel * shape->y.taps * shape->x.taps,
+                       .first_row = first_row,
+                       .rows = rows,
+                       .finish = bn_begin_block(&job->epilogue, worker, pixel, channel, end - channel)};
+  if (shape->input.type != BURNISH_FLOAT32) widen_input(job, worker, &conv);
+  kernel->cpu->isa->depthwise(&conv);
+  bn_end_block(&job->epilogue, worker, &conv.finish, pixel, rows * shape->x.out_size, channel);
+}
+
+static void run(const bn_job *base, const bn_worker *worker, int64_t unit) {
+  const depthwise_job *job = (const depthwise_job *)base;
+  int64_t height = job->layout.shape.y.out_size;
+  int64_t band = unit / job->strips % job->bands, row = bn_part_start(height, job->bands, band);
+  convolve(job, worker, unit / job->strips / job->bands, row, bn_part_start(height, job->bands, band + 1) - row,
+           unit % job->strips);
+}
+
+const bn_family bn_depthwise_family = {sizeof(depthwise_kernel), offer, prepare, scratch_size, bind, run};

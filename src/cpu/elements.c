@@ -1,0 +1,193 @@
+#include "cpu/elements.h"
+
+#include <string.h>
+
+// Strided and narrow elements pass through a square of this side on the stack.
+#define BLOCK 32
+
+// ---- Dense runs
+
+#define SMALL_INTEGERS(X) \
+  X(INT8, int8_t) X(UINT8, uint8_t) X(INT16, int16_t) X(UINT16, uint16_t) X(INT32, int32_t) X(UINT32, uint32_t)
+
+#define CONVERT_RUN(to_type, from_type, expression) \
+  for (int64_t i = 0; i < count; i++) {             \
+    from_type x = ((const from_type *)from)[i];     \
+    ((to_type *)to)[i] = (to_type)(expression);     \
+  }
+
+static void widen(const bn_isa *isa, void *to, const void *from, bn_dtype type, int64_t count) {
+  switch (type) {
+#define WIDEN(name, c_type) \
+  case BURNISH_##name: CONVERT_RUN(int64_t, c_type, x) break;
+    SMALL_INTEGERS(WIDEN)
+    case BURNISH_BOOL: CONVERT_RUN(int32_t, uint8_t, x ? -1 : 0) break;
+    case BURNISH_FLOAT16: isa->from_float16(to, from, count); break;
+    case BURNISH_BFLOAT16: isa->from_bfloat16(to, from, count); break;
+    default: memcpy(to, from, count * bn_value_size(type));
+  }
+}
+
+static void narrow(const bn_isa *isa, void *to, bn_dtype type, const void *from, int64_t count) {
+  switch (type) {
+#define NARROW(name, c_type) \
+  case BURNISH_##name: CONVERT_RUN(c_type, int64_t, x) break;
+    SMALL_INTEGERS(NARROW)
+    case BURNISH_BOOL: CONVERT_RUN(uint8_t, int32_t, x != 0) break;
+    case BURNISH_FLOAT16: isa->to_float16(to, from, count); break;
+    case BURNISH_BFLOAT16: isa->to_bfloat16(to, from, count); break;
+    default: memcpy(to, from, count * bn_value_size(type));
+  }
+}
+
+// C leaves a real outside the range undefined. Both int64's and uint64's ranges come out right.
+static int64_t truncate_real(double x) {
+  if (x >= 0x1p63 && x < 0x1p64) return (int64_t)(uint64_t)x;
+  return x >= -0x1p63 && x < 0x1p63 ? (int64_t)x : 0;
+}
+
+static void change_type(void *to, bn_dtype to_type, const void *from, bn_dtype type, int64_t count) {
+#define CHANGE_FROM(c_type, number, integer)                                \
+  switch (to_type) {                                                        \
+    case BURNISH_FLOAT32: CONVERT_RUN(float, c_type, number) break;         \
+    case BURNISH_FLOAT64: CONVERT_RUN(double, c_type, number) break;        \
+    case BURNISH_BOOL: CONVERT_RUN(int32_t, c_type, x != 0 ? -1 : 0) break; \
+    default: CONVERT_RUN(int64_t, c_type, integer)                          \
+  }
+  switch (type) {
+    case BURNISH_FLOAT32: CHANGE_FROM(float, x, truncate_real(x)) break;
+    case BURNISH_FLOAT64: CHANGE_FROM(double, x, truncate_real(x)) break;
+    case BURNISH_INT64: CHANGE_FROM(int64_t, x, x) break;
+    case BURNISH_UINT64: CHANGE_FROM(uint64_t, x, x) break;
+    default: CHANGE_FROM(int32_t, x & 1, x & 1)
+  }
+}
+
+void bn_convert_values(const bn_isa *isa, void *to, bn_dtype via, const void *from, bn_dtype type, int64_t count) {
+  bn_dtype wide = bn_widened(via);
+  if (wide != type || wide == via) {
+    change_type(to, wide, from, type, count);
+    from = to;
+  }
+  if (wide == via) return;
+  int64_t narrowed[BLOCK * BLOCK / 2];
+  for (int64_t first = 0; first < count; first += (int64_t)BLOCK * BLOCK) {
+    int64_t part = BN_MIN(count - first, (int64_t)BLOCK * BLOCK);
+    narrow(isa, narrowed, via, bn_element(from, first, bn_value_size(wide)), part);
+    widen(isa, bn_element(to, first, bn_value_size(wide)), narrowed, via, part);
+  }
+}
+
+// ---- Strided elements
+
+// Runs `statement` with SIZE a constant, so that its copies are single moves.
+#define WITH_SIZE(size, statement) \
+  switch (size) {                  \
+    case 1: {                      \
+      enum { SIZE = 1 };           \
+      statement;                   \
+    } break;                       \
+    case 2: {                      \
+      enum { SIZE = 2 };           \
+      statement;                   \
+    } break;                       \
+    case 4: {                      \
+      enum { SIZE = 4 };           \
+      statement;                   \
+    } break;                       \
+    default: {                     \
+      enum { SIZE = 8 };           \
+      statement;                   \
+    }                              \
+  }
+
+// The two have elements of the same size.
+static void copy_matrix(const bn_isa *isa, bn_matrix to, bn_matrix from, size_t size, int64_t rows, int64_t columns) {
+  if (size == 4 && to.column == 1 && from.row == 1 && from.column != 1 && rows > 1) {
+    isa->transpose(to.data, to.row, from.data, from.column, rows, columns);
+  } else if (size == 4 && to.row == 1 && from.column == 1 && to.column != 1 && rows > 1) {
+    isa->transpose(to.data, to.column, from.data, from.row, columns, rows);  // NOLINT(*-suspicious-call-argument)
+  } else if (size == 4 && to.column == 1 && (from.column == 0 || from.column == 1)) {
+    isa->functions[BN_COPY_FN]((bn_tile){to.data, to.row, 1}, &(bn_tile){from.data, from.row, from.column}, rows,
+                               columns);
+  } else {
+    for (int64_t r = 0; r < rows; r++) {
+      char *target = bn_element(to.data, r * to.row, size);
+      const char *source = bn_element(from.data, r * from.row, size);
+      WITH_SIZE(size, for (int64_t c = 0; c < columns; c++)
+                          memcpy(target + c * to.column * SIZE, source + c * from.column * SIZE, SIZE))
+    }
+  }
+}
+
+static bn_matrix corner(bn_matrix matrix, size_t size, int64_t row, int64_t column) {
+  matrix.data = bn_element(matrix.data, row * matrix.row + column * matrix.column, size);
+  return matrix;
+}
+
+void bn_read_matrix(const bn_isa *isa, void *to, int64_t to_row, bn_matrix from, int64_t rows, int64_t columns) {
+  size_t size = burnish_dtype_size(from.type), wide = bn_value_size(bn_widened(from.type));
+  bn_matrix out = {to, BURNISH_NO_TYPE, to_row, 1};
+  if (bn_is_value_type(from.type)) {
+    copy_matrix(isa, out, from, size, rows, columns);
+  } else if (from.column == 1 || columns == 1) {
+    if (from.row == columns && to_row == columns) columns *= rows, rows = 1;
+    for (int64_t r = 0; r < rows; r++)
+      widen(isa, corner(out, wide, r, 0).data, corner(from, size, r, 0).data, from.type, columns);
+  } else {
+    int64_t block[BLOCK * BLOCK];
+    for (int64_t r = 0; r < rows; r += BLOCK) {
+      for (int64_t c = 0; c < columns; c += BLOCK) {
+        int64_t height = BN_MIN(BLOCK, rows - r), width = BN_MIN(BLOCK, columns - c);
+        bn_matrix part = corner(from, size, r, c), dense = {block, from.type, width, 1};
+        if (from.row == 1) {  // widening first lets the vector transposition do the rest
+          bn_read_matrix(isa, block, BLOCK, (bn_matrix){part.data, from.type, from.column, 1}, width, height);
+          copy_matrix(isa, corner(out, wide, r, c), (bn_matrix){block, BURNISH_NO_TYPE, 1, BLOCK}, wide, height, width);
+        } else {
+          copy_matrix(isa, dense, part, size, height, width);
+          bn_read_matrix(isa, corner(out, wide, r, c).data, to_row, dense, height, width);
+        }
+      }
+    }
+  }
+}
+
+void bn_write_matrix(const bn_isa *isa, bn_matrix to, bn_tile from, int64_t rows, int64_t columns) {
+  size_t size = burnish_dtype_size(to.type), wide = bn_value_size(bn_widened(to.type));
+  bn_matrix in = {from.data, BURNISH_NO_TYPE, from.row, from.column};
+  if (bn_is_value_type(to.type)) {
+    copy_matrix(isa, to, in, size, rows, columns);
+    return;
+  }
+  if (to.column == 1 && from.column == 1 && to.row == columns && from.row == columns) columns *= rows, rows = 1;
+  int64_t narrowed[BLOCK * BLOCK / 2];
+  for (int64_t r = 0; r < rows; r++) {
+    if (to.column == 1 && from.column == 1) {
+      narrow(isa, corner(to, size, r, 0).data, to.type, corner(in, wide, r, 0).data, columns);
+      continue;
+    }
+    for (int64_t c = 0; c < columns; c += (int64_t)BLOCK * BLOCK) {
+      int64_t width = BN_MIN(columns - c, (int64_t)BLOCK * BLOCK);
+      narrow(isa, narrowed, to.type, corner(in, wide, r, c).data, from.column ? width : 1);
+      copy_matrix(isa, corner(to, size, r, c), (bn_matrix){narrowed, to.type, 0, from.column}, size, 1, width);
+    }
+  }
+}
+
+void bn_gather_tile(const bn_isa *isa, void *to, const void *from, bn_dtype type, bn_tile positions, bn_tile guard,
+                    int64_t rows, int64_t columns) {
+  static const int64_t zero = 0;
+  size_t size = burnish_dtype_size(type), wide = bn_value_size(bn_widened(type));
+  int64_t gathered[BLOCK * BLOCK];
+  for (int64_t r = 0; r < rows; r++) {
+    for (int64_t first = 0; first < columns; first += (int64_t)BLOCK * BLOCK) {
+      const int64_t *at = (const int64_t *)positions.data + r * positions.row + first * positions.column;
+      const int32_t *holds = (const int32_t *)guard.data + r * guard.row + first * guard.column;
+      int64_t width = BN_MIN(columns - first, (int64_t)BLOCK * BLOCK);
+      WITH_SIZE(size, for (int64_t c = 0; c < width; c++) memcpy(
+                          (char *)gathered + c * SIZE,
+                          holds[c * guard.column] ? bn_element(from, at[c * positions.column], SIZE) : &zero, SIZE))
+      widen(isa, bn_element(to, r * columns + first, wide), gathered, type, width);
+    }
+  }
+}

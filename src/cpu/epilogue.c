@@ -1,0 +1,103 @@
+#include "cpu/epilogue.h"
+
+// Whether the position is dense along the columns, and moves by the same amount from each row to the next.
+static bool is_matrix(const bn_program *program, const bn_affine *at) {
+  int last = program->rank - 1;
+  for (int axis = 0; axis < last - 1; axis++) {
+    if (at->strides[axis] != bn_dim_mul(at->strides[axis + 1], program->extents[axis + 1])) return false;
+  }
+  return bn_dim_is(at->strides[last], 1) || bn_dim_is(program->extents[last], 1);
+}
+
+bool bn_stores_directly(const bn_group *group) {
+  const bn_program *program = &group->program;
+  return group->result->type == BURNISH_FLOAT32 && is_matrix(program, &program->code[program->count - 1].at);
+}
+
+// The step that alone uses `value`, or NULL.
+static bn_step *only_user(const bn_code *code, int value) {
+  for (int i = value + 1; i < code->count && code->steps[value].uses == 1; i++) {
+    const int *args = code->steps[i].is.args;
+    if (code->steps[i].passes && (args[0] == value || args[1] == value || args[2] == value)) return &code->steps[i];
+  }
+  return NULL;
+}
+
+// Takes on the step that adds a matrix or a row to `value`, if there is room for it.
+static bool absorb_sum(bn_epilogue *epilogue, const bn_instruction *sum, int value) {
+  if (sum->opcode != BN_APPLY || sum->function != BN_ADD_FN) return false;
+  const bn_program *program = epilogue->rest.program;
+  int other = sum->args[sum->args[0] == value];
+  const bn_instruction *load = &program->code[other];
+  if (load->opcode != BN_LOAD || load->buffer->type != BURNISH_FLOAT32 || load->guard >= 0 || load->args[0] >= 0 ||
+      !is_matrix(program, &load->at))
+    return false;
+  bool is_row = bn_dim_is(load->at.strides[program->rank - 2], 0);
+  int *place = is_row && epilogue->bias < 0 ? &epilogue->bias : &epilogue->addend;
+  if (*place >= 0) return false;
+  *place = other;
+  return true;
+}
+
+bn_epilogue bn_split_epilogue(const bn_cpu *cpu, bn_arena *arena, const bn_group *group) {
+  BN_ASSERT(group->program.rank >= 2);
+  bn_epilogue epilogue = {bn_translate(cpu, arena, group), .direct = bn_stores_directly(group), .bias = -1,
+                          .addend = -1};
+  bn_code *code = &epilogue.rest;
+  bn_plan_code(code, arena);
+  int value = -1;
+  for (int i = 0; i < code->count; i++) {
+    if (code->steps[i].is.opcode != BN_PRODUCT) continue;
+    BN_ASSERT(value < 0);
+    value = i;
+  }
+  BN_ASSERT(value >= 0);
+  // Each step that is absorbed becomes the product.
+  for (bn_step *user; !epilogue.activation.kind && (user = only_user(code, value)); value = (int)(user - code->steps)) {
+    if (!user->activation.kind && !absorb_sum(&epilogue, &user->is, value)) break;
+    epilogue.activation = user->activation;
+    user->is = code->steps[value].is;
+  }
+  bn_plan_code(code, arena);
+  epilogue.has_rest = !epilogue.direct || code->steps[code->count - 1].is.args[0] != value;
+  return epilogue;
+}
+
+size_t bn_epilogue_scratch(const bn_epilogue *epilogue, int64_t points) {
+  if (!epilogue->has_rest) return 0;
+  return bn_code_scratch(&epilogue->rest) + (epilogue->direct ? 0 : BN_ROUND_UP(points * sizeof(float), 64));
+}
+
+bn_bound_epilogue bn_bind_epilogue(const bn_epilogue *epilogue, bn_arena *arena, const int64_t *symbols) {
+  return (bn_bound_epilogue){epilogue, bn_bind_code(&epilogue->rest, arena, symbols)};
+}
+
+// Where the LOAD or STORE `index` finds (row, column).
+static bn_tile locate(const bn_bound_code *rest, const bn_worker *worker, int index, int64_t row, int64_t column) {
+  if (index < 0) return (bn_tile){0};
+  const bn_position *at = &rest->positions[index];
+  int64_t stride = at->strides[rest->rank - 2];
+  const void *base = worker->addresses[rest->code->program->code[index].buffer->index];
+  return (bn_tile){bn_element(base, at->offset + row * stride + column, sizeof(float)), stride, 1};
+}
+
+bn_finish bn_begin_block(const bn_bound_epilogue *bound, const bn_worker *worker, int64_t row, int64_t column,
+                         int64_t columns) {
+  const bn_epilogue *epilogue = bound->epilogue;
+  bn_tile out = epilogue->direct ? locate(&bound->rest, worker, epilogue->rest.count - 1, row, column)
+                                 : (bn_tile){worker->scratch + bn_code_scratch(&epilogue->rest), columns, 1};
+  bn_tile addend = locate(&bound->rest, worker, epilogue->addend, row, column);
+  return (bn_finish){.out = out.data,
+                     .out_row = out.row,
+                     .columns = columns,
+                     .bias = locate(&bound->rest, worker, epilogue->bias, 0, column).data,
+                     .addend = addend.data,
+                     .addend_row = addend.row,
+                     .activation = epilogue->activation.kind ? &epilogue->activation : NULL};
+}
+
+void bn_end_block(const bn_bound_epilogue *bound, const bn_worker *worker, const bn_finish *finish, int64_t row,
+                  int64_t rows, int64_t column) {
+  if (!bound->epilogue->has_rest) return;
+  bn_run_block(&bound->rest, worker, row, rows, column, finish->columns, (bn_tile){finish->out, finish->out_row, 1});
+}

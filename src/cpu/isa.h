@@ -1,0 +1,110 @@
+// The micro-kernels of one instruction set. They are written once, in simd/, and compiled for each.
+// Strides count elements. No kernel touches memory outside the rows and columns that it is given.
+#pragma once
+
+#include <stdint.h>
+
+#include "base/dtype.h"
+#include "ir/functions.h"
+
+// A value over a tile of rows and columns. Bools are int32, 0 or -1.
+typedef struct {
+  void *data;
+  int64_t row;     // 0 where all rows are equal
+  int64_t column;  // 1, or 0 where all columns are equal
+} bn_tile;
+
+// out = f(args) at each point of a tile. `out` may be one of the arguments, if it has that one's strides.
+typedef void (*bn_tile_function)(bn_tile out, const bn_tile *args, int64_t rows, int64_t columns);
+
+typedef enum {
+  BN_NO_ACTIVATION,
+  BN_CLAMP,          // x held within [low, high]
+  BN_GATED_CLAMP,    // x * (u held within [low, high]), where u = constant + linear * x
+  BN_GATED_ERF,      // x * (scale * erf(u) + shift), where u = constant + linear * x + cubic * x^3
+  BN_GATED_TANH,     // likewise
+  BN_GATED_SIGMOID,  // likewise
+} bn_activation_kind;
+
+typedef struct {
+  bn_activation_kind kind;
+  float low, high, constant, linear, cubic, scale, shift;
+} bn_activation;
+
+// What happens to sums before they leave the registers: out = activation(sum + bias + addend).
+typedef struct {
+  float *out;
+  int64_t out_row;
+  int64_t columns;
+  const float *bias;    // one for each column, or NULL
+  const float *addend;  // may be NULL, or `out`
+  int64_t addend_row;
+  const bn_activation *activation;  // may be NULL
+} bn_finish;
+
+// Rows of A times one panel of B. A row is made of segments, such as the taps of a convolution.
+typedef struct {
+  int64_t rows, segments, length;
+  const float *const *starts;  // segment s of row r begins at starts[s * a_row + r] + a_offset
+  const float *a;              // without `starts`, the one segment of row r begins at a + r * a_row + a_offset
+  int64_t a_row, a_offset;
+  const float *b;  // segments * length rows, each readable up to a whole number of vectors
+  int64_t b_row;
+  bool pairs;         // each element of A and B is two bfloat16 that are neighbours along k
+  const void *ahead;  // memory to bring into the cache meanwhile
+  int64_t ahead_size;
+  bn_finish finish;
+} bn_matmul;
+
+// One spatial axis of a convolution.
+typedef struct {
+  int64_t size, out_size, taps, stride, dilation, before;
+  int64_t step;  // elements between neighbours in the input
+} bn_conv_axis;
+
+// Output rows of one image, for a depthwise convolution. Each pixel is a row of `finish`.
+typedef struct {
+  bn_conv_axis y, x;
+  const float *input;  // the image begins at input + origin, though only the rows that are needed need exist
+  int64_t origin;
+  const float *weights;  // [vectors of channels][y.taps][x.taps][lanes]
+  int64_t first_row, rows;
+  bn_finish finish;
+} bn_depthwise;
+
+// One block of keys in a softmax that is taken block by block.
+typedef struct {
+  float *scores;  // replaced by exp(scale * score + bias - peak); rows have room for a whole number of vectors
+  int64_t scores_row, rows, columns;
+  float scale;
+  bn_tile bias;         // its data may be NULL
+  float *peaks, *sums;  // running values for each row, which start at -infinity and 0
+  float *corrections;   // receives the factor by which each row's earlier terms shrink
+} bn_softmax;
+
+// A function between float32 and one 16-bit type, over a dense run.
+typedef void (*bn_converter)(void *to, const void *from, int64_t count);
+
+typedef struct {
+  const char *name;
+  int lanes;         // of float32
+  int max_vectors;   // across a panel, at most 4
+  int tile_rows[5];  // of the matrix micro-kernel, by the panel's vectors
+
+  bn_tile_function functions[BN_FUNCTION_COUNT];  // for float32 and bools; NULL where scalar code serves
+  void (*activate)(bn_tile out, bn_tile x, int64_t rows, int64_t columns, const bn_activation *activation);
+  // out[r] = the fold of row r, and out[c] = the fold of column c, of a tile with a column stride of 1.
+  void (*fold_rows)(bn_function function, float identity, float *out, bn_tile x, int64_t rows, int64_t columns);
+  void (*fold_columns)(bn_function function, float identity, float *out, bn_tile x, int64_t rows, int64_t columns);
+  // args are a guard and a source, which is read only where the guard holds. Elsewhere the result is 0.
+  bn_tile_function load_guarded;
+  // to[r * to_row + c] = from[c * from_column + r], for elements of 4 bytes.
+  void (*transpose)(float *to, int64_t to_row, const float *from, int64_t from_column, int64_t rows, int64_t columns);
+  bn_converter from_float16, from_bfloat16, to_float16, to_bfloat16;
+
+  void (*matmul)(const bn_matmul *product);
+  void (*depthwise)(const bn_depthwise *conv);
+  void (*softmax)(const bn_softmax *block);
+} bn_isa;
+
+extern const bn_isa bn_isa_baseline, bn_isa_avx2, bn_isa_avx512;

@@ -1,0 +1,99 @@
+// Loop groups: chooses the two axes that tiles span, and shares the tiles between threads.
+#include "cpu/program.h"
+
+// Rows shorter than this waste most of a vector.
+#define SHORT_ROW 8
+// The width of a tile that is transposed.
+#define TRANSPOSED_COLUMNS 64
+
+typedef struct {
+  bn_cpu_kernel base;
+  bn_code code;
+} loop_kernel;
+
+typedef struct {
+  bn_job base;
+  bn_bound_code bound;
+  int64_t counts[BN_MAX_RANK + 1];
+} loop_job;
+
+static void offer(const bn_cpu *cpu, const bn_group *groups, int count, bn_offers *offers) {
+  (void)count;
+  if (groups->kind != BN_LOOP_GROUP) return;
+  bn_offer(offers, (bn_tactic){.span = 1, .estimate = bn_cpu_seconds(cpu, 0, bn_group_bytes(groups))}, "loop");
+}
+
+static void prepare(bn_cpu_kernel *base, bn_arena *arena, const bn_tactic *tactic, bn_weights *weights) {
+  (void)tactic, (void)weights;
+  loop_kernel *kernel = (loop_kernel *)base;
+  kernel->code = bn_translate(base->cpu, arena, base->group);
+  bn_plan_code(&kernel->code, arena);
+}
+
+static size_t scratch_size(const bn_cpu_kernel *kernel, const int64_t *symbols) {
+  (void)symbols;
+  return bn_code_scratch(&((const loop_kernel *)kernel)->code);
+}
+
+// An axis other than the last along which some load is dense, while it jumps along the last; else 0.
+static int transposed_axis(const bn_bound_code *bound) {
+  int last = bound->rank - 1;
+  for (int i = 0; i < bound->code->count; i++) {
+    const int64_t *strides = bound->positions[i].strides;
+    if (bound->code->steps[i].is.opcode != BN_LOAD || (strides[last] >= -1 && strides[last] <= 1)) continue;
+    for (int axis = last - 1; axis > 0; axis--) {
+      if (strides[axis] == 1 && bound->extents[axis] > 2) return axis;
+    }
+  }
+  return 0;
+}
+
+// The innermost axis before the last that is long enough to fill a good part of a tile, or else the longest.
+static int long_axis(const bn_bound_code *bound, int64_t enough) {
+  int best = 0;
+  for (int axis = bound->rank - 2; axis > 0 && bound->extents[best] < enough; axis--) {
+    if (bound->extents[axis] > bound->extents[best]) best = axis;
+  }
+  return best;
+}
+
+static void choose_tiles(bn_bound_code *bound) {
+  int last = bound->rank - 1, across = transposed_axis(bound);
+  int64_t size = bound->code->tile_size, columns = BN_MAX(1, bound->extents[last]);
+  int other = across ? across : long_axis(bound, BN_CEIL_DIV(size / 4, columns));
+  if (columns < SHORT_ROW && bound->extents[other] > 2 * columns) {
+    bn_shape_tiles(bound, last, other, size / columns);
+  } else if (across) {
+    bn_shape_tiles(bound, across, last, BN_MAX(TRANSPOSED_COLUMNS, size / bound->extents[across] / 16 * 16));
+  } else {
+    // Narrow tiles let a fold of columns take many rows at a step, and give threads something to share.
+    bool folds_columns = bound->reduced >> other & 1 && !(bound->reduced >> last & 1);
+    bn_shape_tiles(bound, other, last, folds_columns ? TRANSPOSED_COLUMNS : size);
+  }
+}
+
+static bn_job *bind(const bn_cpu_kernel *base, bn_arena *arena, const int64_t *symbols) {
+  loop_job *job = BN_NEW(arena, loop_job, 1);
+  bn_bound_code *bound = &job->bound;
+  *bound = bn_bind_code(&((const loop_kernel *)base)->code, arena, symbols);
+  choose_tiles(bound);
+  double points = 1;
+  job->base.units = 1;
+  for (int axis = 0; axis < bound->rank; axis++) {
+    job->counts[axis] = bound->reduced >> axis & 1 ? 1 : BN_CEIL_DIV(bound->extents[axis], bound->tile[axis]);
+    job->base.units *= job->counts[axis];
+    points *= (double)bound->extents[axis];
+  }
+  job->base.cycles = points * (bound->code->count + 4) / base->cpu->isa->lanes;
+  return &job->base;
+}
+
+static void run(const bn_job *base, const bn_worker *worker, int64_t tile) {
+  const loop_job *job = (const loop_job *)base;
+  int64_t origin[BN_MAX_RANK + 1] = {0};
+  for (int axis = job->bound.rank - 1; axis > 0; tile /= job->counts[axis--])
+    origin[axis] = tile % job->counts[axis] * job->bound.tile[axis];
+  bn_run_tile(&job->bound, worker, origin);
+}
+
+const bn_family bn_loop_family = {sizeof(loop_kernel), offer, prepare, scratch_size, bind, run};

@@ -1,0 +1,365 @@
+// Dots and convolutions as matrix products. B is cut into panels a few vectors wide. A is read where it lies: a row
+// is a list of segments, each a tap of the window, and only a segment that must be padded or widened is copied.
+#include <string.h>
+
+#include "cpu/epilogue.h"
+#include "cpu/geometry.h"
+
+// Sums are taken over at most this many steps of k at a time. That keeps a panel's part in the cache and long sums
+// accurate, and it is the same for every tactic, so that they give the same bits.
+#define MAX_DEPTH 768
+// With fewer channels than this, a whole row of the window is one segment.
+#define FEW_CHANNELS 32
+// Copied segments of a block of rows take at most about this many bytes.
+#define MAX_COPIES (256 << 10)
+
+enum { VECTORS, BLOCK_ROWS };
+
+typedef struct {
+  bn_cpu_kernel base;
+  bn_epilogue epilogue;
+  int64_t panel_width, block_rows;
+  bool pairs, joins_taps;
+} product_kernel;
+
+// How the work is cut up, and where its parts lie in the scratch.
+typedef struct {
+  bn_geometry shape;
+  int64_t segments, taps;  // taps in each segment
+  int64_t length;          // of a segment, in steps of k
+  int64_t panels;          // of one group
+  int64_t block_rows;
+  size_t element_size, segment_size;  // as the micro-kernel reads them, over all groups
+  bool plain;                         // A is a matrix that the micro-kernel can read
+  bool copies_all;
+  size_t starts, zeros, copies, panel, scratch;
+} product_layout;
+
+typedef struct {
+  bn_job base;
+  product_layout layout;
+  bn_bound_epilogue epilogue;
+  int64_t blocks;  // a unit is a block of rows times a panel
+} product_job;
+
+static product_layout layout_of(const product_kernel *kernel, const int64_t *symbols) {
+  product_layout l = {bn_geometry_of(kernel->base.group, symbols), .block_rows = kernel->block_rows};
+  const bn_geometry *shape = &l.shape;
+  int64_t window = shape->y.taps * shape->x.taps;
+  l.taps = kernel->joins_taps ? shape->x.taps : 1;
+  l.segments = window / l.taps;
+  int64_t elements = l.taps * shape->channels;
+  l.length = kernel->pairs ? BN_CEIL_DIV(elements, 2) : elements;
+  l.panels = BN_CEIL_DIV(shape->columns, kernel->panel_width);
+  l.element_size = kernel->pairs ? sizeof(uint16_t) : sizeof(float);
+  l.segment_size = shape->groups * l.length * sizeof(float);
+  l.copies_all = kernel->pairs ? elements % 2 : shape->input.type != BURNISH_FLOAT32;
+  l.plain = kernel->base.group->kind == BN_DOT_GROUP && !l.copies_all && !(kernel->pairs && shape->x.step % 2);
+  size_t row_size = l.copies_all || kernel->joins_taps ? l.segments * l.segment_size : 0;
+  if (row_size)
+    l.block_rows = BN_MIN(l.block_rows, BN_MAX(kernel->base.cpu->isa->tile_rows[1], (int64_t)(MAX_COPIES / row_size)));
+
+  l.scratch = bn_epilogue_scratch(&kernel->epilogue, l.block_rows * kernel->panel_width);
+  l.starts = bn_reserve(&l.scratch, l.plain ? 0 : l.segments * l.block_rows * sizeof(float *));
+  l.zeros = bn_reserve(&l.scratch, l.plain ? 0 : l.segment_size);
+  l.copies = bn_reserve(&l.scratch, BN_MIN(l.block_rows, shape->rows) * row_size);
+  l.panel = bn_reserve(&l.scratch,
+                       kernel->base.group->operands[1].packed ? 0 : MAX_DEPTH * kernel->panel_width * sizeof(float));
+  return l;
+}
+
+// ---- Panels
+
+typedef struct {
+  int64_t group, column, columns;  // the column counts those of all groups
+  int64_t width;                   // in whole vectors
+  int64_t offset;                  // in the packed weights
+} panel;
+
+static panel panel_at(const product_kernel *kernel, const product_layout *l, int64_t index) {
+  int64_t lanes = kernel->base.cpu->isa->lanes, group = index / l->panels,
+          first = index % l->panels * kernel->panel_width;
+  int64_t columns = BN_MIN(kernel->panel_width, l->shape.columns - first);
+  return (panel){group, group * l->shape.columns + first, columns, BN_ROUND_UP(columns, lanes),
+                 (group * BN_ROUND_UP(l->shape.columns, lanes) + first) * l->segments * l->length};
+}
+
+// Widens elements [first, first + count) along k.
+static void pack_depth(const bn_isa *isa, float *to, const bn_geometry *shape, const void *weights, panel p,
+                       int64_t first, int64_t count) {
+  for (int64_t k = first, part; k < first + count; k += part, to += part * p.width) {
+    part = BN_MIN(first + count - k, shape->channels - k % shape->channels);
+    bn_pack_panel(isa, to, bn_tap_matrix(shape, weights, k / shape->channels, k % shape->channels, p.column), part,
+                  p.columns);
+  }
+}
+
+// A widened bfloat16 is its own bits in the high half.
+static void pack_pairs(const bn_isa *isa, uint32_t *to, const product_layout *l, const void *weights, panel p) {
+  enum { STEP = 32, MAX_WIDTH = 64 };
+  uint32_t wide[STEP * MAX_WIDTH];
+  int64_t elements = l->taps * l->shape.channels;
+  for (int64_t segment = 0; segment < l->segments; segment++) {
+    for (int64_t first = 0; first < elements; first += STEP) {
+      int64_t count = BN_MIN(STEP, elements - first);
+      pack_depth(isa, (float *)wide, &l->shape, weights, p, segment * elements + first, count);
+      if (count % 2) memset(wide + count * p.width, 0, p.width * sizeof *wide);
+      for (int64_t k = 0; k < count; k += 2) {
+        for (int64_t c = 0; c < p.width; c++) *to++ = wide[k * p.width + c] >> 16 | wide[(k + 1) * p.width + c];
+      }
+    }
+  }
+}
+
+typedef struct {
+  const product_kernel *kernel;
+  product_layout layout;
+  float *packed;
+  const void *source;
+} packing;
+
+static void pack_task(void *argument, int64_t index, int thread) {
+  (void)thread;
+  const packing *job = argument;
+  const product_layout *l = &job->layout;
+  const bn_isa *isa = job->kernel->base.cpu->isa;
+  panel p = panel_at(job->kernel, l, index);
+  if (job->kernel->pairs)
+    pack_pairs(isa, (uint32_t *)(job->packed + p.offset), l, job->source, p);
+  else
+    pack_depth(isa, job->packed + p.offset, &l->shape, job->source, p, 0, l->segments * l->length);
+}
+
+static void pack_weights(void *packed, const void *source, const bn_operand *operand, const void *user) {
+  (void)operand;
+  packing job = {user, layout_of(user, NULL), packed, source};
+  bn_parallel(job.kernel->base.cpu->pool, job.layout.shape.groups * job.layout.panels, pack_task, &job);
+}
+
+// ---- Tactics
+
+static bool joins_taps(const bn_group *group) {
+  if (group->kind != BN_CONV_GROUP) return false;
+  const bn_operand *x = &group->operands[0];
+  const bn_window *window = &group->node->with.window;
+  return window->groups == 1 && window->dilation[1] == 1 && x->dims[3]->max < FEW_CHANNELS &&
+         x->at.strides[2] == x->dims[3] && group->operands[1].dims[2]->min > 1;
+}
+
+// The cycles that a step along k takes for one row, at two multiply-adds and two loads a cycle.
+static double step_cycles(const bn_isa *isa, int64_t columns, int vectors) {
+  int64_t all = BN_CEIL_DIV(columns, isa->lanes);
+  double panels = (double)BN_CEIL_DIV(all, vectors);
+  return (double)all / 2 + 0.05 * panels + (all % vectors == 1 ? 0.1 : 0);
+}
+
+static void offer_shapes(const bn_cpu *cpu, const bn_group *group, bn_offers *offers, bool pairs) {
+  const bn_isa *isa = cpu->isa;
+  bn_geometry shape = bn_geometry_of(group, NULL);
+  double depth = (double)(shape.y.taps * shape.x.taps * shape.channels), rows = (double)(shape.batch * shape.rows);
+  double weights = depth * (double)(shape.groups * shape.columns) * sizeof(float);
+  for (int vectors = isa->max_vectors; vectors >= isa->max_vectors - 1; vectors--) {
+    if (vectors < isa->max_vectors && shape.columns <= (int64_t)vectors * isa->lanes) break;
+    double flops = rows * depth * (double)shape.groups * step_cycles(isa, shape.columns, vectors) * 4 * isa->lanes;
+    double seconds = bn_cpu_seconds(cpu, pairs ? 0.6 * flops : flops, bn_group_bytes(group));
+    bn_tactic tactic = {.span = 1, .estimate = seconds, .rounding = pairs ? BN_PAIRS_ROUNDING : BN_PLAIN_ROUNDING};
+    tactic.settings[VECTORS] = vectors;
+    // Short blocks go through the rows in order, which suits weights that stay in the cache.
+    bool small = weights < (double)cpu->cache_size / 2;
+    for (int block_rows = 256; block_rows >= 32; block_rows /= 2) {
+      if (block_rows < 256 && (shape.rows <= block_rows || (block_rows < 128 && !small))) break;
+      if (block_rows == 64) continue;
+      tactic.settings[BLOCK_ROWS] = block_rows;
+      tactic.estimate = seconds * (block_rows == 128 ? 1 : 1.001);
+      bn_offer(offers, tactic, "%s %dx%d", pairs ? "bf16 pairs" : "panels", block_rows, vectors * isa->lanes);
+    }
+  }
+}
+
+static void offer(const bn_cpu *cpu, const bn_group *groups, int count, bn_offers *offers) {
+  (void)count;
+  if ((groups->kind != BN_DOT_GROUP && groups->kind != BN_CONV_GROUP) || bn_is_depthwise(groups)) return;
+  offer_shapes(cpu, groups, offers, false);
+  if (!cpu->has_pairs || !groups->operands[1].packed || groups->operands[1].buffer->type != BURNISH_BFLOAT16) return;
+  bn_geometry shape = bn_geometry_of(groups, NULL);
+  if (shape.groups == 1 || shape.channels % 2 == 0) offer_shapes(cpu, groups, offers, true);
+}
+
+static void prepare(bn_cpu_kernel *base, bn_arena *arena, const bn_tactic *tactic, bn_weights *weights) {
+  product_kernel *kernel = (product_kernel *)base;
+  const bn_group *group = base->group;
+  int lanes = base->cpu->isa->lanes;
+  kernel->epilogue = bn_split_epilogue(base->cpu, arena, group);
+  kernel->panel_width = (int64_t)tactic->settings[VECTORS] * lanes;
+  kernel->block_rows = tactic->settings[BLOCK_ROWS];
+  kernel->pairs = tactic->rounding == BN_PAIRS_ROUNDING;
+  kernel->joins_taps = joins_taps(group);
+  if (!group->operands[1].packed) return;
+  product_layout l = layout_of(kernel, NULL);
+  base->weights_size = l.shape.groups * BN_ROUND_UP(l.shape.columns, lanes) * l.segments * l.length * sizeof(float);
+  const char *name = bn_format(arena, "panels of %d in %lld groups, pairs over %lld taps", (int)kernel->panel_width,
+                               (long long)l.shape.groups, kernel->pairs ? (long long)l.taps : 0);
+  base->weights =
+      bn_weights_packed(weights, arena, &group->operands[1], name, base->weights_size, pack_weights, kernel);
+}
+
+static size_t scratch_size(const bn_cpu_kernel *kernel, const int64_t *symbols) {
+  return layout_of((const product_kernel *)kernel, symbols).scratch;
+}
+
+static bn_job *bind(const bn_cpu_kernel *base, bn_arena *arena, const int64_t *symbols) {
+  const product_kernel *kernel = (const product_kernel *)base;
+  product_job *job = BN_NEW(arena, product_job, 1);
+  job->layout = layout_of(kernel, symbols);
+  job->epilogue = bn_bind_epilogue(&kernel->epilogue, arena, symbols);
+  const product_layout *l = &job->layout;
+  const bn_geometry *shape = &l->shape;
+  int64_t across = shape->batch * shape->groups * l->panels, threads = base->cpu->threads;
+  // A few units that the threads cannot share evenly are cut further.
+  job->blocks = BN_CEIL_DIV(shape->rows, l->block_rows);
+  while (job->blocks * across < 16 * threads && job->blocks * across % threads && shape->rows / (job->blocks + 1) >= 12)
+    job->blocks++;
+  job->base.units = job->blocks * across;
+  double steps = (double)(shape->batch * shape->groups * BN_CEIL_DIV(shape->columns, base->cpu->isa->lanes)) *
+                 (double)(l->segments * l->length + 4);
+  job->base.cycles = steps * (double)(shape->rows + 4) / 2;
+  return &job->base;
+}
+
+// ---- Finding the segments of a block of rows
+
+// Copies taps [first, end) of a segment whose tap 0 would be at `from`. The others are zeros.
+static void copy_segment(const product_job *job, char *to, const void *from, int64_t first, int64_t end) {
+  const product_layout *l = &job->layout;
+  const bn_strided *input = &l->shape.input;
+  int64_t channels = l->shape.groups * l->shape.channels, count = (end - first) * channels;
+  if (count * l->element_size != l->segment_size) memset(to, 0, l->segment_size);
+  to += first * channels * l->element_size;
+  void *source = bn_element(from, first * channels, input->element_size);
+  if (l->element_size == input->element_size)
+    memcpy(to, source, count * l->element_size);
+  else
+    bn_read_matrix(job->base.kernel->cpu->isa, to, count, (bn_matrix){source, input->type, count, 1}, 1, count);
+}
+
+// Sets one segment of `count` neighbouring pixels, whose first taps lie at `left` and on in the row at `from`.
+static char *find_segments(const product_job *job, const bn_worker *worker, const void **starts, int64_t count,
+                           const void *from, int64_t left, char *copies) {
+  const product_layout *l = &job->layout;
+  int64_t size = l->shape.x.size, stride = l->shape.x.stride, taps = l->taps;
+  size_t pixel_size = l->shape.x.step * l->shape.input.element_size;
+  int64_t last_whole = l->copies_all ? -1 : size - taps;
+  for (int64_t i = 0; i < count; i++, left += stride) {
+    starts[i] = bn_element(from, left, pixel_size);
+    if (left >= 0 && left <= last_whole) continue;
+    if (left + taps <= 0 || left >= size) {
+      starts[i] = worker->scratch + l->zeros;
+    } else {
+      copy_segment(job, copies, starts[i], BN_MAX(0, -left), BN_MIN(taps, size - left));
+      starts[i] = copies;
+      copies += l->segment_size;
+    }
+  }
+  return copies;
+}
+
+static void stage_rows(const product_job *job, const bn_worker *worker, int64_t offset, int64_t row, int64_t rows) {
+  const product_layout *l = &job->layout;
+  const bn_conv_axis *y = &l->shape.y, *x = &l->shape.x;
+  char *zeros = memset(worker->scratch + l->zeros, 0, l->segment_size), *copies = worker->scratch + l->copies;
+  for (int64_t r = 0, count; r < rows; r += count) {
+    int64_t line = (row + r) / x->out_size, column = (row + r) % x->out_size;
+    int64_t image = offset + line / y->out_size * l->shape.image_step;
+    count = BN_MIN(rows - r, x->out_size - column);
+    const void **starts = (const void **)(worker->scratch + l->starts) + r;
+    for (int64_t i = 0, top = line % y->out_size * y->stride - y->before; i < y->taps; i++, top += y->dilation) {
+      const void *from = bn_operand_at(&l->shape.input, worker, image + top * y->step);
+      for (int64_t j = 0; j < x->taps; j += l->taps, starts += l->block_rows) {
+        if (top >= 0 && top < y->size) {
+          copies =
+              find_segments(job, worker, starts, count, from, column * x->stride - x->before + j * x->dilation, copies);
+        } else {
+          for (int64_t p = 0; p < count; p++) starts[p] = zeros;
+        }
+      }
+    }
+  }
+}
+
+// ---- Running
+
+// Points `m` at its part of a panel, which begins `first` steps along k.
+static void find_panel(const product_job *job, const bn_worker *worker, bn_matmul *m, int64_t batch, panel p,
+                       int64_t first) {
+  const bn_cpu_kernel *kernel = job->base.kernel;
+  const bn_geometry *shape = &job->layout.shape;
+  int64_t depth = m->segments * m->length;
+  m->b_row = p.width;
+  if (kernel->weights) {
+    // What follows in the packed weights is what this thread is likely to need next.
+    size_t end = (p.offset + (first + depth) * p.width) * sizeof(float), next = end == kernel->weights_size ? 0 : end;
+    m->b = (const float *)kernel->weights + p.offset + first * p.width;
+    m->ahead = (const char *)kernel->weights + next;
+    m->ahead_size = (int64_t)BN_MIN(depth * p.width * sizeof(float), kernel->weights_size - next);
+    return;
+  }
+  const void *weights = bn_element(worker->addresses[shape->weights.buffer], bn_batch_offset(&shape->weights, batch),
+                                   shape->weights.element_size);
+  bool readable = kernel->group->kind == BN_DOT_GROUP && shape->weights.type == BURNISH_FLOAT32 &&
+                  shape->column_step == 1 && p.columns == p.width;
+  if (readable && m->rows <= 2 * (int64_t)kernel->cpu->isa->tile_rows[1]) {
+    m->b = bn_tap_matrix(shape, weights, 0, first, p.column).data;
+    m->b_row = shape->channel_step;
+  } else {
+    float *packed = (float *)(worker->scratch + job->layout.panel);
+    pack_depth(kernel->cpu->isa, packed, shape, weights, p, first, depth);
+    m->b = packed;
+  }
+}
+
+// Multiplies up to a block of rows by a panel. Unless A is plain, the rows have been staged.
+static void multiply(const product_job *job, const bn_worker *worker, int64_t batch, int64_t row, int64_t rows,
+                     int64_t index) {
+  const product_kernel *kernel = (const product_kernel *)job->base.kernel;
+  const product_layout *l = &job->layout;
+  const bn_geometry *shape = &l->shape;
+  panel p = panel_at(kernel, l, index);
+  bn_finish finish = bn_begin_block(&job->epilogue, worker, batch * shape->rows + row, p.column, p.columns);
+  bn_matmul m = {rows, .a_row = l->block_rows, .pairs = kernel->pairs, .finish = finish};
+  if (l->plain) {
+    m.a = bn_operand_at(&shape->input, worker, bn_batch_offset(&shape->input, batch) + row * shape->x.step);
+    m.a_row = kernel->pairs ? shape->x.step / 2 : shape->x.step;
+  }
+  // Short segments are taken several at a time, and a long one in pieces.
+  int64_t pieces = BN_MAX(1, BN_CEIL_DIV(l->length, MAX_DEPTH));
+  int64_t runs = BN_CEIL_DIV(l->segments, BN_MAX(1, MAX_DEPTH / BN_MAX(1, l->length)));
+  for (int64_t run = 0, segment = 0; run < runs; run++, segment += m.segments) {
+    m.segments = bn_part_start(l->segments, runs, run + 1) - segment;
+    if (!l->plain) m.starts = (const float *const *)(worker->scratch + l->starts) + segment * l->block_rows;
+    for (int64_t piece = 0, k = 0; piece < pieces; piece++, k += m.length) {
+      m.length = bn_part_start(l->length, pieces, piece + 1) - k;
+      m.a_offset = p.group * l->length + k;
+      m.finish.activation = run == runs - 1 && piece == pieces - 1 ? finish.activation : NULL;
+      find_panel(job, worker, &m, batch, p, segment * l->length + k);
+      kernel->base.cpu->isa->matmul(&m);
+      m.finish = (bn_finish){finish.out, finish.out_row, finish.columns, NULL, finish.out, finish.out_row};
+    }
+  }
+  bn_end_block(&job->epilogue, worker, &finish, batch * shape->rows + row, rows, p.column);
+}
+
+static void run(const bn_job *base, const bn_worker *worker, int64_t unit) {
+  const product_job *job = (const product_job *)base;
+  const product_layout *l = &job->layout;
+  int64_t across = l->shape.groups * l->panels;
+  int64_t block = unit / across, batch = block / job->blocks;
+  int64_t row = bn_part_start(l->shape.rows, job->blocks, block % job->blocks);
+  int64_t rows = bn_part_start(l->shape.rows, job->blocks, block % job->blocks + 1) - row;
+  if (!l->plain && *worker->staged != block) {
+    stage_rows(job, worker, bn_batch_offset(&l->shape.input, batch), row, rows);
+    *worker->staged = block;
+  }
+  multiply(job, worker, batch, row, rows, unit % across);
+}
+
+const bn_family bn_product_family = {sizeof(product_kernel), offer, prepare, scratch_size, bind, run};

@@ -1,0 +1,118 @@
+// Makes a program ready for the interpreter: its steps, their passes and slots, and the shape of its tiles.
+#include "cpu/program.h"
+
+// A few tiles of this many float32 fill the first-level cache.
+#define TILE_SIZE 2048
+#define MAX_PHASES 63
+
+static bn_scalar scalar_of(const bn_instruction *literal) {
+  switch (literal->type) {
+    case BURNISH_FLOAT32: return (bn_scalar){.float32 = (float)literal->real};
+    case BURNISH_FLOAT64: return (bn_scalar){.float64 = literal->real};
+    case BURNISH_BOOL: return (bn_scalar){.mask = literal->integer ? -1 : 0};
+    default: return (bn_scalar){.integer = literal->integer};
+  }
+}
+
+bn_code bn_translate(const bn_cpu *cpu, bn_arena *arena, const bn_group *group) {
+  const bn_program *program = &group->program;
+  bn_code code = {cpu->isa, program, program->count, BN_NEW(arena, bn_step, program->count), .fault = group->index + 1};
+  for (int i = 0; i < code.count; i++) {
+    bn_step *step = &code.steps[i];
+    bn_instruction *is = &step->is;
+    *is = program->code[i];
+    if (is->opcode == BN_LITERAL) step->literal = scalar_of(is);
+    if (is->opcode == BN_APPLY) {
+      bn_dtype operands = code.steps[is->args[bn_functions[is->function].arity - 1]].is.type;
+      step->function = bn_function_for(cpu->isa, is->function, operands);
+      BN_ASSERT(step->function);
+    }
+    if (is->opcode == BN_FOLD) {
+      bn_instruction identity = bn_identity(is->function, is->type);
+      step->literal = scalar_of(&identity);
+      step->function = bn_function_for(cpu->isa, is->function, is->type);
+      code.phases = BN_MAX(code.phases, is->phase);
+    }
+    if (is->opcode == BN_STORE) {
+      const bn_instruction *value = &code.steps[is->args[0]].is;
+      bn_dtype stored = is->buffer->type;
+      BN_ASSERT(value->type == bn_widened(stored));
+      // Storing narrows anyway.
+      if (value->opcode == BN_CONVERT && value->via == stored && code.steps[value->args[0]].is.type == value->type)
+        is->args[0] = value->args[0];
+    }
+  }
+  BN_ASSERT(code.phases <= MAX_PHASES);
+  bn_find_activations(code.steps, code.count);
+  return code;
+}
+
+// The instruction's arguments, then its guard; -1 for none.
+static int input_of(const bn_instruction *is, int which) { return which < 3 ? is->args[which] : is->guard; }
+
+void bn_plan_code(bn_code *code, bn_arena *arena) {
+  int *last_use = BN_NEW(arena, int, code->count), *free_after = BN_NEW(arena, int, 2 * (size_t)code->count);
+  for (int i = 0; i < code->count; i++) {
+    code->steps[i].uses = 0;
+    code->steps[i].passes = i == code->count - 1;
+  }
+  for (int i = code->count - 1; i >= 0; i--) {
+    bn_step *step = &code->steps[i];
+    if (!step->passes) continue;
+    if (step->is.opcode == BN_FOLD) {
+      step->passes = (uint64_t)1 << step->is.phase;
+      last_use[i] = code->count;
+    }
+    // A SELECT may pass an operand on without copying it.
+    int needed_until = step->is.opcode == BN_APPLY && step->is.function == BN_SELECT_FN ? last_use[i] : i;
+    for (int which = 0; which < 4; which++) {
+      int input = input_of(&step->is, which);
+      if (input < 0) continue;
+      code->steps[input].uses++;
+      code->steps[input].passes |= step->passes;
+      last_use[input] = BN_MAX(last_use[input], needed_until);
+    }
+  }
+  code->slots = 0;
+  for (int i = 0; i < code->count; i++) {
+    bn_step *step = &code->steps[i];
+    bn_opcode opcode = step->is.opcode;
+    if (!step->passes || opcode == BN_LITERAL || opcode == BN_PRODUCT || opcode == BN_STORE) continue;
+    // A FOLD outlasts its pass, so it shares with nothing. Its second slot holds the total of a long sum.
+    step->slot = opcode == BN_FOLD ? code->slots : 0;
+    while (step->slot < code->slots && free_after[step->slot] >= i) step->slot++;
+    for (int slot = step->slot; slot <= step->slot + (opcode == BN_FOLD); slot++) {
+      free_after[slot] = last_use[i];
+      code->slots = BN_MAX(code->slots, slot + 1);
+    }
+  }
+  code->tile_size = code->slots <= 32 ? TILE_SIZE : TILE_SIZE / 4;
+}
+
+bn_bound_code bn_bind_code(const bn_code *code, bn_arena *arena, const int64_t *symbols) {
+  const bn_program *program = code->program;
+  bn_bound_code bound = {code, program->rank + 1, .reduced = program->reduced << 1, .extents = {1},
+                         .positions = BN_NEW(arena, bn_position, code->count)};
+  for (int axis = 0; axis < program->rank; axis++)
+    bound.extents[axis + 1] = bn_dim_evaluate(program->extents[axis], symbols);
+  for (int i = 0; i < code->count; i++) {
+    const bn_instruction *is = &program->code[i];
+    bn_position *position = &bound.positions[i];
+    if (is->opcode == BN_INSIDE || is->opcode == BN_CHECK) position->limit = bn_dim_evaluate(is->limit, symbols);
+    if (is->opcode != BN_INDEX && is->opcode != BN_INSIDE && is->opcode != BN_LOAD && is->opcode != BN_STORE) continue;
+    position->offset = bn_dim_evaluate(is->at.offset, symbols);
+    for (int axis = 0; axis < program->rank; axis++)
+      position->strides[axis + 1] = bn_dim_evaluate(is->at.strides[axis], symbols);
+  }
+  bn_shape_tiles(&bound, bound.rank - 2, bound.rank - 1, code->tile_size);
+  return bound;
+}
+
+void bn_shape_tiles(bn_bound_code *bound, int row_axis, int column_axis, int64_t most_columns) {
+  bound->row_axis = row_axis;
+  bound->column_axis = column_axis;
+  for (int axis = 0; axis < bound->rank; axis++) bound->tile[axis] = 1;
+  int64_t columns = BN_MAX(1, BN_MIN(bound->extents[column_axis], most_columns));
+  bound->tile[column_axis] = columns;
+  bound->tile[row_axis] = BN_MAX(1, BN_MIN(bound->extents[row_axis], bound->code->tile_size / columns));
+}

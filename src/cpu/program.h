@@ -1,0 +1,63 @@
+// Programs, run an instruction at a time over tiles that stay in the cache. A tile spans two axes of the domain.
+// A value takes no room and no time along an axis of the tile on which it does not vary.
+#pragma once
+
+#include "cpu/elements.h"
+
+typedef union {
+  float float32;
+  double float64;
+  int64_t integer;
+  int32_t mask;
+} bn_scalar;
+
+// An instruction, made ready to run.
+typedef struct {
+  bn_instruction is;
+  bn_activation activation;  // if it has a kind, the instruction is this function of args[0] instead
+  bn_tile_function function;
+  bn_scalar literal;  // for a FOLD, its identity
+  int uses, slot;
+  uint64_t passes;  // bit p: the FOLDs of phase p need it. Bit 0: the STORE does
+} bn_step;
+
+typedef struct {
+  const bn_isa *isa;
+  const bn_program *program;
+  int count;
+  bn_step *steps;  // by instruction. Those with no passes are dead
+  int phases, slots, fault;
+  int64_t tile_size;  // the most points in a tile
+} bn_code;
+
+// Copies a group's program, with chains that make an activation found. The steps may be changed before planning.
+bn_code bn_translate(const bn_cpu *cpu, bn_arena *arena, const bn_group *group);
+// Counts uses, and gives each live step its passes and its slot.
+void bn_plan_code(bn_code *code, bn_arena *arena);
+size_t bn_code_scratch(const bn_code *code);
+// Sets the activation and args[0] of each step that computes an activation of an earlier one.
+void bn_find_activations(bn_step *steps, int count);
+
+// Code with its sizes known. An extra axis of size 1 leads the domain, so that there are always two.
+typedef struct {
+  int64_t offset, limit, strides[BN_MAX_RANK + 1];
+} bn_position;
+
+typedef struct {
+  const bn_code *code;
+  int rank, row_axis, column_axis;
+  uint32_t reduced;
+  int64_t extents[BN_MAX_RANK + 1];
+  int64_t tile[BN_MAX_RANK + 1];  // a whole tile's extents
+  bn_position *positions;         // by instruction
+} bn_bound_code;
+
+// The tiles span the last two axes, until bn_shape_tiles says otherwise.
+bn_bound_code bn_bind_code(const bn_code *code, bn_arena *arena, const int64_t *symbols);
+void bn_shape_tiles(bn_bound_code *bound, int row_axis, int column_axis, int64_t most_columns);
+
+// Runs the tile that begins at `origin`, over all of the reduced axes.
+void bn_run_tile(const bn_bound_code *bound, const bn_worker *worker, const int64_t *origin);
+// Runs a block of the domain, seen as a matrix whose columns are the last axis. `product` begins at its corner.
+void bn_run_block(const bn_bound_code *bound, const bn_worker *worker, int64_t row, int64_t rows, int64_t column,
+                  int64_t columns, bn_tile product);

@@ -1,0 +1,223 @@
+// The matrix and depthwise micro-kernels. Each sum is one chain of multiply-adds in the order of k, so its bits do
+// not depend on the shape of the tile.
+#pragma once
+
+#include "cpu/simd/tiles.h"
+
+#define MAX_ROWS 8
+#define MAX_VECTORS 4
+#define EACH_ROW(r) UNROLLED for (int r = 0; r < rows; r++)
+#define EACH_VECTOR(v) UNROLLED for (int v = 0; v < vectors; v++)
+// The lanes that exist in vector v of a tile whose last vector has `last`.
+#define LANES_OF(v) ((v) == vectors - 1 ? last : LANES)
+
+// X(rows, vectors) for each tile that fits the registers.
+#define UP_TO_4_ROWS(X, vectors) X(1, vectors) X(2, vectors) X(3, vectors) X(4, vectors)
+#define UP_TO_6_ROWS(X, vectors) UP_TO_4_ROWS(X, vectors) X(5, vectors) X(6, vectors)
+#define UP_TO_8_ROWS(X, vectors) UP_TO_6_ROWS(X, vectors) X(7, vectors) X(8, vectors)
+#if REGISTERS == 32
+#define TILE_SHAPES(X) UP_TO_8_ROWS(X, 1) UP_TO_8_ROWS(X, 2) UP_TO_8_ROWS(X, 3) UP_TO_6_ROWS(X, 4)
+#define TILE_ROWS 0, 8, 8, 8, 6
+#define WIDEST_TILE 4
+#else
+#define TILE_SHAPES(X) UP_TO_8_ROWS(X, 1) UP_TO_6_ROWS(X, 2) UP_TO_4_ROWS(X, 3)
+#define TILE_ROWS 0, 8, 6, 4
+#define WIDEST_TILE 3
+#endif
+
+typedef vfloat tile_sums[MAX_ROWS][MAX_VECTORS];
+
+INLINE void clear_sums(tile_sums sums, int rows, int vectors) { EACH_ROW(r) EACH_VECTOR(v) sums[r][v] = splat(0); }
+
+// Writes the first `count` rows at (row, column). Activations too long to unroll are left to finish_in_cache.
+INLINE void finish_sums(tile_sums sums, int rows, int vectors, int64_t last, int64_t count, const bn_finish *finish,
+                        int64_t row, int64_t column) {
+  if (finish->bias) {
+    EACH_VECTOR(v) {
+      vfloat bias = load_first(finish->bias + column + (int64_t)v * LANES, LANES_OF(v));
+      EACH_ROW(r) sums[r][v] += bias;
+    }
+  }
+  if (finish->addend) {
+    const float *addend = finish->addend + row * finish->addend_row + column;
+    EACH_ROW(r) {
+      if (r >= count) break;
+      EACH_VECTOR(v) sums[r][v] += load_first(addend + r * finish->addend_row + (int64_t)v * LANES, LANES_OF(v));
+    }
+  }
+  const bn_activation *with = finish->activation;
+  if (with && with->kind == BN_CLAMP) {
+    EACH_ROW(r) EACH_VECTOR(v) sums[r][v] = activated(sums[r][v], BN_CLAMP, with);
+  } else if (with && with->kind == BN_GATED_CLAMP) {
+    EACH_ROW(r) EACH_VECTOR(v) sums[r][v] = activated(sums[r][v], BN_GATED_CLAMP, with);
+  }
+  int64_t out_row = finish->out_row;
+  float *out = finish->out + row * out_row + column;
+  EACH_ROW(r) {
+    if (r >= count) break;
+    EACH_VECTOR(v) store_first(out + r * out_row + (int64_t)v * LANES, sums[r][v], LANES_OF(v));
+  }
+}
+
+static void finish_in_cache(const bn_finish *finish, int64_t row, int64_t rows) {
+  if (!finish->activation || finish->activation->kind <= BN_GATED_CLAMP) return;
+  bn_tile out = {finish->out + row * finish->out_row, finish->out_row, 1};
+  activate(out, out, rows, finish->columns, finish->activation);
+}
+
+// ---- Matrix products
+
+INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat sum, bool pairs) {
+#if defined(__AVX512F__)
+  if (pairs) {
+    // In assembly, so that the rest of the file is not compiled for an extension that a processor may lack.
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+  }
+#endif
+  (void)pairs;
+  return fmadd(a, b, sum);
+}
+
+// A stream of prefetches that advances at each step along k.
+typedef struct {
+  uintptr_t address, step;
+} lookahead;
+
+INLINE void matmul_tile(const bn_matmul *m, int64_t row, lookahead ahead, int rows, int vectors, bool pairs) {
+  int64_t last = m->finish.columns - (int64_t)(vectors - 1) * LANES, length = m->length, b_row = m->b_row;
+  tile_sums sums;
+  clear_sums(sums, rows, vectors);
+  const float *b = m->b;
+  int64_t segment = 0;
+  do {
+    const float *a[MAX_ROWS];
+    if (m->starts) {
+      EACH_ROW(r) a[r] = m->starts[segment * m->a_row + row + r] + m->a_offset;
+    } else {
+      EACH_ROW(r) a[r] = m->a + (row + r) * m->a_row + m->a_offset;
+    }
+    for (int64_t k = 0; k < length; k++, b += b_row, ahead.address += ahead.step) {
+      vfloat across[MAX_VECTORS];
+      EACH_VECTOR(v) across[v] = load(b + (int64_t)v * LANES);
+      __builtin_prefetch((const void *)ahead.address, 0, 2);  // NOLINT(performance-no-int-to-ptr)
+      EACH_ROW(r) {
+        vfloat factor = broadcast(a[r] + k);
+        EACH_VECTOR(v) sums[r][v] = multiply_add(factor, across[v], sums[r][v], pairs);
+      }
+    }
+  } while (++segment < m->segments);
+  finish_sums(sums, rows, vectors, last, rows, &m->finish, row, 0);
+}
+
+typedef void (*tile_kernel)(const bn_matmul *m, int64_t row, lookahead ahead);
+
+#define DEFINE_TILE(rows, vectors)                                                          \
+  static void matmul_##rows##x##vectors(const bn_matmul *m, int64_t row, lookahead ahead) { \
+    matmul_tile(m, row, ahead, rows, vectors, false);                                       \
+  }
+#define LIST_TILE(rows, vectors) [0][vectors][rows] = matmul_##rows##x##vectors,
+#define DEFINE_PAIRS_TILE(rows, vectors)                                                   \
+  static void pairs_##rows##x##vectors(const bn_matmul *m, int64_t row, lookahead ahead) { \
+    matmul_tile(m, row, ahead, rows, vectors, true);                                       \
+  }
+#define LIST_PAIRS_TILE(rows, vectors) [1][vectors][rows] = pairs_##rows##x##vectors,
+#if defined(__AVX512F__)
+#define PAIRS_TILE_SHAPES TILE_SHAPES
+#else
+#define PAIRS_TILE_SHAPES(X)
+#endif
+TILE_SHAPES(DEFINE_TILE)
+PAIRS_TILE_SHAPES(DEFINE_PAIRS_TILE)
+
+// The rows are shared evenly between the tiles, since a tile of very few rows cannot keep the processor busy.
+static void matmul(const bn_matmul *m) {
+  static const tile_kernel kernels[2][MAX_VECTORS + 1][MAX_ROWS + 1] = {TILE_SHAPES(LIST_TILE)
+                                                                            PAIRS_TILE_SHAPES(LIST_PAIRS_TILE)};
+  static const int tile_rows[] = {TILE_ROWS};
+  int64_t vectors = BN_CEIL_DIV(m->finish.columns, LANES), tiles = BN_CEIL_DIV(m->rows, tile_rows[vectors]);
+  int64_t least = m->rows / tiles, taller = m->rows % tiles, steps = m->segments * m->length;
+  lookahead ahead = {(uintptr_t)m->b, 0};
+  if (m->ahead_size && steps) ahead = (lookahead){(uintptr_t)m->ahead, BN_CEIL_DIV(m->ahead_size, tiles * steps)};
+  ahead.step = BN_MIN(ahead.step, 64);
+  for (int64_t tile = 0, row = 0; tile < tiles; tile++, ahead.address += steps * ahead.step) {
+    int64_t rows = least + (tile < taller);
+    kernels[m->pairs][vectors][rows](m, row, ahead);
+    finish_in_cache(&m->finish, row, rows);
+    row += rows;
+  }
+}
+
+// ---- Depthwise convolution
+
+#define MAX_TAPS 7
+
+// Bit j tells whether first + j * step lies within [0, size), for j below `count`.
+INLINE uint32_t inside_bits(int64_t first, int64_t step, int count, int64_t size) {
+  if (first >= 0 && first + (count - 1) * step < size) return UINT32_MAX;
+  uint32_t bits = 0;
+  for (int j = 0; j < count; j++) bits |= (uint32_t)((uint64_t)(first + j * step) < (uint64_t)size) << j;
+  return bits;
+}
+
+// Adds `taps` neighbouring taps to the sums of MAX_ROWS pixels, loading each input once.
+INLINE void slide_window(tile_sums sums, const float *input, int64_t at, int64_t step, uint32_t inside, int64_t lanes,
+                         const float *weights, int taps, int stride) {
+  vfloat factors[MAX_TAPS];
+  UNROLLED for (int t = 0; t < taps; t++) factors[t] = load(weights + (int64_t)t * LANES);
+  UNROLLED for (int j = 0; j < (MAX_ROWS - 1) * stride + taps; j++, at += step) {
+    if (__builtin_expect(!(inside >> j & 1), 0)) continue;
+    vfloat x = load_first(input + at, lanes);
+    UNROLLED for (int t = 0; t < taps; t++) {
+      int pixel = (j - t) / stride;
+      if (j >= t && (j - t) % stride == 0 && pixel < MAX_ROWS) sums[pixel][0] = fmadd(x, factors[t], sums[pixel][0]);
+    }
+  }
+}
+
+// Up to MAX_ROWS pixels from (y, x) on. With `taps` 1 it serves any window, a tap at a time.
+INLINE void depthwise_pixels(const bn_depthwise *d, int64_t y, int64_t x, int taps, int stride) {
+  int64_t top = y * d->y.stride - d->y.before, left = x * d->x.stride - d->x.before;
+  int64_t gap = taps == 1 ? d->x.stride : 1, across = taps == 1 ? d->x.taps : taps;
+  int inputs = (MAX_ROWS - 1) * stride + taps;
+  uint32_t inside = inside_bits(left, gap, inputs, d->x.size);
+  for (int64_t c = 0; c < d->finish.columns; c += LANES) {
+    int64_t lanes = BN_MIN(LANES, d->finish.columns - c);
+    tile_sums sums;
+    clear_sums(sums, MAX_ROWS, 1);
+    const float *weights = d->weights + c * d->y.taps * across;
+    for (int64_t i = 0, row = top; i < d->y.taps; i++, row += d->y.dilation, weights += across * LANES) {
+      if ((uint64_t)row >= (uint64_t)d->y.size) continue;
+      for (int64_t t = 0, column = left; t < across; t += taps, column += d->x.dilation) {
+        if (taps == 1) inside = inside_bits(column, gap, inputs, d->x.size);
+        slide_window(sums, d->input, d->origin + row * d->y.step + column * d->x.step + c, gap * d->x.step, inside,
+                     lanes, weights + t * LANES, taps, stride);
+      }
+    }
+    finish_sums(sums, MAX_ROWS, 1, lanes, d->x.out_size - x, &d->finish, (y - d->first_row) * d->x.out_size + x, c);
+  }
+}
+
+INLINE void depthwise_rows(const bn_depthwise *conv, int taps, int stride) {
+  bn_depthwise d = *conv;
+  for (int64_t row = 0; row < d.rows; row++) {
+    for (int64_t x = 0; x < d.x.out_size; x += MAX_ROWS) depthwise_pixels(&d, d.first_row + row, x, taps, stride);
+    finish_in_cache(&conv->finish, row * d.x.out_size, d.x.out_size);
+  }
+}
+
+#define WINDOWS(X) X(3, 1) X(3, 2) X(5, 1) X(5, 2) X(7, 1)
+#define DEFINE_WINDOW(taps, stride)                                                             \
+  static __attribute__((noinline)) void depthwise_##taps##_##stride(const bn_depthwise *conv) { \
+    depthwise_rows(conv, taps, stride);                                                         \
+  }
+WINDOWS(DEFINE_WINDOW)
+DEFINE_WINDOW(1, 1)
+
+static void depthwise(const bn_depthwise *conv) {
+  void (*kernel)(const bn_depthwise *) = depthwise_1_1;
+#define CHOOSE_WINDOW(width, step) \
+  if (conv->x.taps == (width) && conv->x.stride == (step) && conv->x.dilation == 1) kernel = depthwise_##width##_##step;
+  WINDOWS(CHOOSE_WINDOW)
+  kernel(conv);
+}

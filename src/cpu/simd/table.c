@@ -1,0 +1,24 @@
+// Compiled once for each instruction set, with BN_ISA naming the table.
+#include "cpu/simd/products.h"
+
+#define LIST_TILE_FUNCTION(name, ...) [BN_##name##_FN] = tile_##name,
+
+const bn_isa BN_ISA = {
+    .name = ISA_NAME,
+    .lanes = LANES,
+    .max_vectors = WIDEST_TILE,
+    .tile_rows = {TILE_ROWS},
+    .functions = {VECTOR_FUNCTIONS(LIST_TILE_FUNCTION)},
+    .activate = activate,
+    .fold_rows = fold_rows,
+    .fold_columns = fold_columns,
+    .load_guarded = load_guarded,
+    .transpose = transpose,
+    .from_float16 = from_float16_run,
+    .from_bfloat16 = from_bfloat16_run,
+    .to_float16 = to_float16_run,
+    .to_bfloat16 = to_bfloat16_run,
+    .matmul = matmul,
+    .depthwise = depthwise,
+    .softmax = softmax,
+};

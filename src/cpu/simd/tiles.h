@@ -1,0 +1,240 @@
+// Element-wise functions, folds, conversions and transposition over tiles.
+#pragma once
+
+#include "cpu/simd/math.h"
+
+typedef vfloat (*vector_function)(vfloat a, vfloat b, vfloat c, const bn_activation *with);
+
+// An argument whose columns are equal is read from a vector of copies, so that one loop serves every mix.
+INLINE void map_tile(bn_tile out, const bn_tile *args, int arity, int64_t rows, int64_t columns,
+                     vector_function function, const bn_activation *with) {
+  bn_tile in[3];
+  UNROLLED for (int i = 0; i < arity; i++) in[i] = args[i];
+  for (int64_t r = 0; r < rows; r++) {
+    vfloat copies[3], x[3] = {0};
+    const float *from[3];
+    UNROLLED for (int i = 0; i < arity; i++) {
+      from[i] = (const float *)in[i].data + r * in[i].row;
+      if (in[i].column) continue;
+      copies[i] = broadcast(from[i]);
+      from[i] = (const float *)&copies[i];
+    }
+    float *to = (float *)out.data + r * out.row;
+    int64_t left = columns;
+    for (; left >= LANES; left -= LANES, to += LANES) {
+      UNROLLED for (int i = 0; i < arity; i++) {
+        x[i] = load(from[i]);
+        from[i] += in[i].column * LANES;
+      }
+      store(to, function(x[0], x[1], x[2], with));
+    }
+    if (!left) continue;
+    UNROLLED for (int i = 0; i < arity; i++) x[i] = load_first(from[i], left);
+    store_first(to, function(x[0], x[1], x[2], with), left);
+  }
+}
+
+// clang-format off
+#define VECTOR_FUNCTIONS(X)                 \
+  X(COPY,       1, a)                       \
+  X(NEG,        1, -a)                      \
+  X(ABS,        1, magnitude(a))            \
+  X(ADD,        2, a + b)                   \
+  X(SUB,        2, a - b)                   \
+  X(MUL,        2, a * b)                   \
+  X(DIV,        2, a / b)                   \
+  X(MAX,        2, maximum(a, b))           \
+  X(MIN,        2, minimum(a, b))           \
+  X(EQUAL,      2, a == b)                  \
+  X(NOT_EQUAL,  2, a != b)                  \
+  X(LESS,       2, a < b)                   \
+  X(LESS_EQUAL, 2, a <= b)                  \
+  X(SELECT,     3, choose((vint)a, b, c))   \
+  X(SQRT,       1, root(a))                 \
+  X(EXP,        1, vector_exp(a))           \
+  X(LOG,        1, vector_log(a))           \
+  X(SIGMOID,    1, vector_sigmoid(a))       \
+  X(ERF,        1, vector_erf(a))           \
+  X(TANH,       1, vector_tanh(a))          \
+  X(FLOOR,      1, vector_floor(a))         \
+  X(CEIL,       1, -vector_floor(-a))       \
+  X(ROUND,      1, vector_round(a))         \
+  X(AND,        2, (vint)a & (vint)b)       \
+  X(OR,         2, (vint)a | (vint)b)       \
+  X(XOR,        2, (vint)a ^ (vint)b)
+// clang-format on
+
+#define DEFINE_VECTOR_FUNCTION(name, expression)                                \
+  INLINE vfloat name(vfloat a, vfloat b, vfloat c, const bn_activation *with) { \
+    (void)b, (void)c, (void)with;                                               \
+    return (vfloat)(expression);                                                \
+  }
+#define DEFINE_TILE_FUNCTION(name, arity, expression)                                        \
+  DEFINE_VECTOR_FUNCTION(vector_##name, expression)                                          \
+  static void tile_##name(bn_tile out, const bn_tile *args, int64_t rows, int64_t columns) { \
+    map_tile(out, args, arity, rows, columns, vector_##name, NULL);                          \
+  }
+VECTOR_FUNCTIONS(DEFINE_TILE_FUNCTION)
+
+#define ACTIVATIONS(X) X(BN_CLAMP) X(BN_GATED_CLAMP) X(BN_GATED_ERF) X(BN_GATED_TANH) X(BN_GATED_SIGMOID)
+#define DEFINE_ACTIVATION(kind) DEFINE_VECTOR_FUNCTION(vector_##kind, activated(a, kind, with))
+ACTIVATIONS(DEFINE_ACTIVATION)
+
+static void activate(bn_tile out, bn_tile x, int64_t rows, int64_t columns, const bn_activation *activation) {
+  bn_activation with = *activation;  // a copy, which no store can change
+#define ACTIVATE_IF(which) \
+  if (with.kind == (which)) map_tile(out, &x, 1, rows, columns, vector_##which, &with);
+  ACTIVATIONS(ACTIVATE_IF)
+}
+
+static void load_guarded(bn_tile out, const bn_tile *args, int64_t rows, int64_t columns) {
+  for (int64_t r = 0; r < rows; r++) {
+    const float *guard = (const float *)args[0].data + r * args[0].row;
+    const float *from = (const float *)args[1].data + r * args[1].row;
+    for (int64_t c = 0; c < columns; c += LANES) {
+      int64_t count = BN_MIN(LANES, columns - c);
+      store_first((float *)out.data + r * out.row + c, load_where(from + c, (vint)load_first(guard + c, count)), count);
+    }
+  }
+}
+
+// ---- Folds. Four partial results hide the latency of each step, and shorten the chains of rounding.
+
+#define PARTIALS 4
+
+INLINE float fold_lanes(vfloat x, vector_function function) {
+  UNROLLED for (int width = LANES; width > 1; width /= 2) x = function(zip_low(x, x), zip_high(x, x), x, NULL);
+  return x[0];
+}
+
+// Folds `count` vectors that lie `step` apart, of which only the first `lanes` lanes exist.
+INLINE vfloat fold_vectors(const float *from, int64_t step, int64_t count, int64_t lanes, vfloat start,
+                           vector_function function) {
+  vfloat part[PARTIALS] = {start, start, start, start};
+  int64_t i = 0;
+  for (; i + PARTIALS <= count; i += PARTIALS) {
+    UNROLLED for (int p = 0; p < PARTIALS; p++) {
+      part[p] = function(part[p], load_first(from + (i + p) * step, lanes), start, NULL);
+    }
+  }
+  for (; i < count; i++) part[0] = function(part[0], load_first(from + i * step, lanes), start, NULL);
+  return function(function(part[0], part[1], start, NULL), function(part[2], part[3], start, NULL), start, NULL);
+}
+
+INLINE void fold_rows_with(vector_function function, vfloat start, float *out, bn_tile x, int64_t rows,
+                           int64_t columns) {
+  int64_t left = columns % LANES;
+  for (int64_t r = 0; r < rows; r++) {
+    const float *from = (const float *)x.data + r * x.row;
+    vfloat all = fold_vectors(from, LANES, columns / LANES, LANES, start, function);
+    if (left) all = function(all, choose(first_lanes(left), load_first(from + columns - left, left), start), all, NULL);
+    out[r] = fold_lanes(all, function);
+  }
+}
+
+INLINE void fold_columns_with(vector_function function, vfloat start, float *out, bn_tile x, int64_t rows,
+                              int64_t columns) {
+  for (int64_t c = 0; c < columns; c += LANES) {
+    int64_t count = BN_MIN(LANES, columns - c);
+    store_first(out + c, fold_vectors((const float *)x.data + c, x.row, rows, count, start, function), count);
+  }
+}
+
+#define DEFINE_FOLD(name)                                                                                        \
+  static void name(bn_function function, float identity, float *out, bn_tile x, int64_t rows, int64_t columns) { \
+    switch (function) {                                                                                          \
+      case BN_ADD_FN: name##_with(vector_ADD, splat(identity), out, x, rows, columns); break;                    \
+      case BN_MUL_FN: name##_with(vector_MUL, splat(identity), out, x, rows, columns); break;                    \
+      case BN_MAX_FN: name##_with(vector_MAX, splat(identity), out, x, rows, columns); break;                    \
+      default: name##_with(vector_MIN, splat(identity), out, x, rows, columns);                                  \
+    }                                                                                                            \
+  }
+DEFINE_FOLD(fold_rows)
+DEFINE_FOLD(fold_columns)
+
+// ---- Moving and converting
+
+// As many rounds of interleaving as a lane's number has bits turn a square of vectors about its diagonal.
+static void transpose(float *to, int64_t to_row, const float *from, int64_t from_column, int64_t rows,
+                      int64_t columns) {
+  for (int64_t c = 0; c < columns; c += LANES) {
+    for (int64_t r = 0; r < rows; r += LANES) {
+      int64_t height = BN_MIN(LANES, rows - r), width = BN_MIN(LANES, columns - c);
+      vfloat x[LANES], zipped[LANES];
+      UNROLLED for (int i = 0; i < LANES; i++) {
+        x[i] = i < width ? load_first(from + (c + i) * from_column + r, height) : splat(0);
+      }
+      UNROLLED for (int round = 1; round < LANES; round *= 2) {
+        UNROLLED for (int i = 0; i < LANES; i++) {
+          zipped[i] = i % 2 ? zip_high(x[i / 2], x[(i + LANES) / 2]) : zip_low(x[i / 2], x[(i + LANES) / 2]);
+        }
+        UNROLLED for (int i = 0; i < LANES; i++) x[i] = zipped[i];
+      }
+      UNROLLED for (int i = 0; i < LANES; i++) {
+        if (i < height) store_first(to + (r + i) * to_row + c, x[i], width);
+      }
+    }
+  }
+}
+
+#define DEFINE_CONVERTER(convert, from_type, to_type)                      \
+  INLINE void convert##_lanes(char *to, const char *from, int64_t count) { \
+    from_type x = {0};                                                     \
+    memcpy(&x, from, count * sizeof x[0]);                                 \
+    to_type y = convert(x);                                                \
+    memcpy(to, &y, count * sizeof y[0]);                                   \
+  }                                                                        \
+  static void convert##_run(void *to, const void *from, int64_t count) {   \
+    for (; count >= LANES; count -= LANES) {                               \
+      convert##_lanes(to, from, LANES);                                    \
+      to = (to_type *)to + 1, from = (const from_type *)from + 1;          \
+    }                                                                      \
+    if (count) convert##_lanes(to, from, count);                           \
+  }
+DEFINE_CONVERTER(from_float16, vhalf, vfloat)
+DEFINE_CONVERTER(from_bfloat16, vhalf, vfloat)
+DEFINE_CONVERTER(to_float16, vfloat, vhalf)
+DEFINE_CONVERTER(to_bfloat16, vfloat, vhalf)
+
+// ---- Attention's softmax
+
+// Terms too small to be normal numbers become 0, since subnormals slow some processors' products down.
+INLINE vfloat softmax_term(vfloat x) { return choose(x < -87, splat(0), bounded_exp(at_least(x, splat(-87)))); }
+
+// Scales a row and adds its bias, filling its last vector with -infinity. Returns the peak.
+INLINE float bias_scores(float *scores, int64_t columns, float scale, const float *bias, int64_t bias_column) {
+  vfloat peak = splat(-INFINITY);
+  for (int64_t c = 0; c < columns; c += LANES) {
+    int64_t count = BN_MIN(LANES, columns - c);
+    vfloat added = bias_column ? load_first(bias + c, count) : splat(*bias);
+    vfloat x = fmadd(load_first(scores + c, count), splat(scale), added);
+    if (count < LANES) x = choose(first_lanes(count), x, splat(-INFINITY));
+    store(scores + c, x);
+    peak = at_least(peak, x);
+  }
+  return fold_lanes(peak, vector_MAX);
+}
+
+static void softmax(const bn_softmax *block) {
+  static const float no_bias = 0;
+  bn_softmax s = *block;
+  if (!s.bias.data) s.bias = (bn_tile){(void *)&no_bias};
+  for (int64_t r = 0; r < s.rows; r++) {
+    const float *bias = (const float *)s.bias.data + r * s.bias.row;
+    float peak = bias_scores(s.scores + r * s.scores_row, s.columns, s.scale, bias, s.bias.column);
+    s.corrections[r] = s.peaks[r];
+    s.peaks[r] = BN_MAX(peak, s.peaks[r]);
+  }
+  for (int64_t r = 0; r < s.rows; r++) {
+    float *scores = s.scores + r * s.scores_row;
+    float shift = s.peaks[r] == -INFINITY ? 0 : s.peaks[r];  // a later block may yet have an unmasked key
+    vfloat sum = splat(0);
+    for (int64_t c = 0; c < s.columns; c += LANES) {
+      vfloat term = softmax_term(load(scores + c) - shift);
+      store(scores + c, term);
+      sum += term;
+    }
+    s.corrections[r] = s.corrections[r] == -INFINITY ? 0 : softmax_term(splat(s.corrections[r] - shift))[0];
+    s.sums[r] = s.sums[r] * s.corrections[r] + fold_lanes(sum, vector_ADD);
+  }
+}

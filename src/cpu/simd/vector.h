@@ -1,0 +1,167 @@
+// The vector layer: the compiler's vector types, and the few operations that need an instruction set's own words.
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#include "base/arena.h"
+#include "cpu/isa.h"
+
+#if defined(__AVX512F__)
+#include <immintrin.h>
+#define ISA_NAME "avx512"
+#define LANES 16
+#define REGISTERS 32
+#elif defined(__AVX2__)
+#include <immintrin.h>
+#define ISA_NAME "avx2"
+#define LANES 8
+#define REGISTERS 16
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#define ISA_NAME "neon"
+#define LANES 4
+#define REGISTERS 32
+#else
+#define ISA_NAME "baseline"
+#define LANES 4
+#define REGISTERS 16
+#endif
+
+// Loops with constant bounds are unrolled so that arrays of vectors become registers. Sanitized builds keep the
+// loops, and so compile in seconds.
+#ifdef __SANITIZE_ADDRESS__
+#define INLINE static inline
+#define UNROLLED
+#else
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 32")
+#endif
+
+typedef float vfloat __attribute__((vector_size(4 * LANES)));
+typedef int32_t vint __attribute__((vector_size(4 * LANES)));
+typedef uint32_t vuint __attribute__((vector_size(4 * LANES)));
+typedef uint16_t vhalf __attribute__((vector_size(2 * LANES)));
+typedef float vfloat_in_memory __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float float_in_memory __attribute__((may_alias));
+
+INLINE vfloat splat(float value) { return value - (vfloat){0}; }
+INLINE vfloat load(const float *from) { return *(const vfloat_in_memory *)from; }
+INLINE void store(float *to, vfloat value) { *(vfloat_in_memory *)to = value; }
+// Copies the bits, whatever they stand for.
+INLINE vfloat broadcast(const float *from) {
+  int32_t bits;
+  memcpy(&bits, from, sizeof bits);
+  return (vfloat)(bits + (vint){0});
+}
+INLINE vfloat choose(vint mask, vfloat yes, vfloat no) { return (vfloat)((mask & (vint)yes) | (~mask & (vint)no)); }
+INLINE vfloat magnitude(vfloat x) { return (vfloat)((vint)x & INT32_MAX); }
+
+INLINE vint first_lanes(int64_t count) {
+  static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return (vint)load((const float *)numbers) < (int32_t)count;
+}
+
+#define LANEWISE(expression)                                \
+  vfloat result = {0};                                      \
+  for (int i = 0; i < LANES; i++) result[i] = (expression); \
+  return result
+
+// Each set gives: fmadd; at_least and at_most, which keep a NaN in x; root; and load_where. load_first and
+// store_first take 1 to LANES lanes, and the others load as 0.
+#if defined(__AVX512F__)
+
+INLINE __mmask16 first_bits(int64_t count) { return (__mmask16)((1U << count) - 1); }
+INLINE vfloat fmadd(vfloat a, vfloat b, vfloat c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vfloat at_least(vfloat x, vfloat low) { return _mm512_max_ps(low, x); }
+INLINE vfloat at_most(vfloat x, vfloat high) { return _mm512_min_ps(high, x); }
+INLINE vfloat root(vfloat x) { return _mm512_sqrt_ps(x); }
+INLINE vfloat load_where(const float *from, vint mask) {
+  return _mm512_maskz_loadu_ps(_mm512_movepi32_mask((__m512i)mask), from);
+}
+INLINE vfloat load_first(const float *from, int64_t count) { return _mm512_maskz_loadu_ps(first_bits(count), from); }
+INLINE void store_first(float *to, vfloat x, int64_t count) { _mm512_mask_storeu_ps(to, first_bits(count), x); }
+INLINE vfloat from_float16(vhalf x) { return _mm512_cvtph_ps((__m256i)x); }
+INLINE vhalf to_float16(vfloat x) { return (vhalf)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+#define ZIP_LOW 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
+#define ZIP_HIGH 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+
+#elif defined(__AVX2__)
+
+INLINE vfloat fmadd(vfloat a, vfloat b, vfloat c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vfloat at_least(vfloat x, vfloat low) { return _mm256_max_ps(low, x); }
+INLINE vfloat at_most(vfloat x, vfloat high) { return _mm256_min_ps(high, x); }
+INLINE vfloat root(vfloat x) { return _mm256_sqrt_ps(x); }
+INLINE vfloat load_where(const float *from, vint mask) { return _mm256_maskload_ps(from, (__m256i)mask); }
+INLINE vfloat load_first(const float *from, int64_t count) {
+  return __builtin_expect(count == LANES, 1) ? load(from) : load_where(from, first_lanes(count));
+}
+INLINE void store_first(float *to, vfloat x, int64_t count) {
+  if (__builtin_expect(count == LANES, 1))
+    store(to, x);
+  else
+    _mm256_maskstore_ps(to, (__m256i)first_lanes(count), x);
+}
+INLINE vfloat from_float16(vhalf x) { return _mm256_cvtph_ps((__m128i)x); }
+INLINE vhalf to_float16(vfloat x) { return (vhalf)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+#define ZIP_LOW 0, 8, 1, 9, 2, 10, 3, 11
+#define ZIP_HIGH 4, 12, 5, 13, 6, 14, 7, 15
+
+#else
+
+#if defined(__aarch64__)
+INLINE vfloat fmadd(vfloat a, vfloat b, vfloat c) { return vfmaq_f32(c, a, b); }
+INLINE vfloat at_least(vfloat x, vfloat low) { return vmaxq_f32(x, low); }
+INLINE vfloat at_most(vfloat x, vfloat high) { return vminq_f32(x, high); }
+INLINE vfloat root(vfloat x) { return vsqrtq_f32(x); }
+INLINE vfloat from_float16(vhalf x) { return vcvt_f32_f16((float16x4_t)x); }
+INLINE vhalf to_float16(vfloat x) { return (vhalf)vcvt_f16_f32(x); }
+#else
+INLINE vfloat fmadd(vfloat a, vfloat b, vfloat c) { return a * b + c; }
+INLINE vfloat at_least(vfloat x, vfloat low) { return choose(low > x, low, x); }
+INLINE vfloat at_most(vfloat x, vfloat high) { return choose(high < x, high, x); }
+INLINE vfloat root(vfloat x) { LANEWISE(sqrtf(x[i])); }
+INLINE vfloat from_float16(vhalf x) { LANEWISE(bn_from_float16(x[i])); }
+INLINE vhalf to_float16(vfloat x) {
+  return (vhalf){bn_to_float16(x[0]), bn_to_float16(x[1]), bn_to_float16(x[2]), bn_to_float16(x[3])};
+}
+#endif
+
+static __attribute__((noinline)) vfloat load_where(const float *from, vint mask) {
+  LANEWISE(mask[i] ? ((const float_in_memory *)from)[i] : 0);
+}
+static __attribute__((noinline)) void store_part(float *to, vfloat x, int64_t count) { memcpy(to, &x, 4 * count); }
+INLINE vfloat load_first(const float *from, int64_t count) {
+  return __builtin_expect(count == LANES, 1) ? load(from) : load_where(from, first_lanes(count));
+}
+INLINE void store_first(float *to, vfloat x, int64_t count) {
+  if (__builtin_expect(count == LANES, 1))
+    store(to, x);
+  else
+    store_part(to, x, count);
+}
+#define ZIP_LOW 0, 4, 1, 5
+#define ZIP_HIGH 2, 6, 3, 7
+
+#endif
+
+#ifdef __clang__
+#define SHUFFLE(a, b, order) __builtin_shufflevector(a, b, order)
+#else
+#define SHUFFLE(a, b, order) __builtin_shuffle(a, b, (vint){order})
+#endif
+
+// Interleave the first halves of two vectors, and the second halves.
+INLINE vfloat zip_low(vfloat a, vfloat b) { return SHUFFLE(a, b, ZIP_LOW); }
+INLINE vfloat zip_high(vfloat a, vfloat b) { return SHUFFLE(a, b, ZIP_HIGH); }
+
+INLINE vfloat clamp(vfloat x, float low, float high) { return at_most(at_least(x, splat(low)), splat(high)); }
+// These give NaN if either operand is NaN.
+INLINE vfloat maximum(vfloat a, vfloat b) { return choose(b == b, at_least(a, b), b); }
+INLINE vfloat minimum(vfloat a, vfloat b) { return choose(b == b, at_most(a, b), b); }
+
+INLINE vfloat from_bfloat16(vhalf x) { return (vfloat)(__builtin_convertvector(x, vuint) << 16); }
+INLINE vhalf to_bfloat16(vfloat x) {
+  vuint bits = (vuint)x, nearest = bits + 0x7fff + (bits >> 16 & 1);
+  return __builtin_convertvector((vuint)choose(x == x, (vfloat)nearest, (vfloat)(bits | 0x400000)) >> 16, vhalf);
+}

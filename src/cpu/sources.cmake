@@ -1,0 +1,17 @@
+file(GLOB cpu_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.c)
+target_sources(burnish_core PRIVATE ${cpu_sources})
+
+# Compiles the micro-kernels once more, with the given flags, as the table bn_isa_<name>.
+function(burnish_instruction_set name)
+  add_library(burnish_${name} OBJECT ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/simd/table.c)
+  target_include_directories(burnish_${name} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+  target_compile_definitions(burnish_${name} PRIVATE BN_ISA=bn_isa_${name})
+  target_compile_options(burnish_${name} PRIVATE ${ARGN})
+  target_sources(burnish_core PRIVATE $<TARGET_OBJECTS:burnish_${name}>)
+endfunction()
+
+burnish_instruction_set(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  burnish_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  burnish_instruction_set(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c)
+endif()
