@@ -105,6 +105,7 @@ BURNISH_API void burnish_options_free(burnish_options *options);
 // cache_dir  the folder for timings and kernels; "" keeps none
 // arch       compiles for "sm_80", "sm_90a" and so on with no GPU; that engine can be saved and described, not run
 // optimize   "0" skips the graph rewrites, for finding a fault
+// tactics    for tests: where tactics have this text in their name, only they compete; "#N" takes each Nth
 // dump       pass names, comma-separated, or "all": logs the graph after each at the debug level
 BURNISH_API burnish_status burnish_options_set(burnish_options *options, const char *name, const char *value);
 // Gives an input's sizes in one optimisation profile, counted from 0. Each axis is a size or min..typical..max,
@@ -125,7 +126,16 @@ typedef enum {
   BURNISH_ATTRIBUTE_FLOATS,
   BURNISH_ATTRIBUTE_STRINGS,
   BURNISH_ATTRIBUTE_TENSOR,
+  BURNISH_ATTRIBUTE_GRAPH,
 } burnish_attribute_kind;
+
+// The body of an If, Loop or Scan. Its operators may also use the values of the graphs around it.
+typedef struct {
+  int input_count, output_count, operator_count;
+  const char *const *inputs;
+  const char *const *outputs;
+  const struct burnish_operator *operators;
+} burnish_subgraph;
 
 // A single number or string is a list of one.
 typedef struct {
@@ -136,9 +146,10 @@ typedef struct {
   const double *floats;
   const char *const *strings;
   const burnish_tensor *tensor;
+  const burnish_subgraph *graph;
 } burnish_attribute;
 
-typedef struct {
+typedef struct burnish_operator {
   const char *type;  // "Conv"; outside ONNX's default domain, "domain::Name"
   int version;       // the operator set whose meaning applies; 0 for the newest
   const char *name;  // for messages and layer names; may be NULL
@@ -226,6 +237,7 @@ BURNISH_API burnish_status burnish_context_copy_output(burnish_context *context,
                                                        size_t size, burnish_memory memory);
 // `stream` is a CUstream, NULL for the default one; the CPU ignores it. When every binding is in GPU memory, this
 // only queues the work, and a bad index in the data is reported by the next synchronisation or run.
+// Runs of one context share its memory: one on another stream must be ordered after the last by the caller.
 BURNISH_API burnish_status burnish_context_run(burnish_context *context, void *stream);
 BURNISH_API burnish_status burnish_context_synchronize(burnish_context *context);
 // While a callback is set, each run goes layer by layer, waits, and reports every layer's time. NULL ends that.

@@ -6,7 +6,7 @@
 
 typedef struct {
   bool optimize;
-  bn_dtype low_type;     // what float32 products are to read: FLOAT16 or BFLOAT16; NO_TYPE leaves them
+  bn_dtype precision;    // what products are to read; NO_TYPE for the model's own types
   int channel_multiple;  // the back end's
   const char *dump;      // pass names, comma-separated, or "all"; may be NULL
   const bn_reporter *reporter;

@@ -46,23 +46,41 @@ bn_table bn_product_weights(bn_graph *graph) {
   return names;
 }
 
-static bn_node *overflow_rule(bn_node *node, const bn_node *old, void *user) {
+static bn_node *lowering_rule(bn_node *node, const bn_node *old, void *user) {
   (void)old;
   const bn_pass_settings *settings = user;
   bn_graph *graph = node->graph;
   if (node->with.operand_type != BURNISH_FLOAT32 || node->constant) return NULL;
   for (int i = 0; i < node->input_count && is_multiplied(node, i); i++) {
     const bn_node *base = bn_base_of(node->inputs[i]);
-    if (base->kind != BN_CONST || bn_fits_type(base->with.data, base->count->min, settings->low_type)) continue;
+    if (base->kind != BN_CONST || bn_fits_type(base->with.data, base->count->min, settings->precision)) continue;
     bn_log(settings->reporter, BURNISH_LOG_WARNING, "'%s' stays in float32: its weights are beyond the range of %s",
-           node->origin, burnish_dtype_name(settings->low_type));
+           node->origin, burnish_dtype_name(settings->precision));
     return NULL;
   }
   bn_node lowered = *node;
-  lowered.with.operand_type = settings->low_type;
+  lowered.with.operand_type = settings->precision;
   return bn_intern(graph, &lowered);
 }
 
 void bn_lower_precision(bn_graph *graph, const bn_pass_settings *settings) {
-  if (settings->low_type) bn_rewrite(graph, overflow_rule, (void *)settings);
+  if (bn_is_half(settings->precision)) bn_rewrite(graph, lowering_rule, (void *)settings);
+}
+
+static bn_node *widening_rule(bn_node *node, const bn_node *old, void *user) {
+  (void)old;
+  if (!bn_is_half(node->type) || node->type == ((const bn_pass_settings *)user)->precision) return NULL;
+  if (node->kind == BN_CAST || !node->input_count) return bn_cast(node->input_count ? node->inputs[0] : node, BURNISH_FLOAT32);
+  bn_node widened = *node;
+  widened.type = BURNISH_FLOAT32;
+  if (widened.with.operand_type) widened.with.operand_type = BURNISH_FLOAT32;
+  return bn_intern(node->graph, &widened);
+}
+
+// A model in 16 bits that is asked for in another precision starts from float32.
+void bn_widen_halves(bn_graph *graph, const bn_pass_settings *settings) {
+  if (!settings->precision) return;
+  bn_node **declared = bn_duplicate(graph->arena, graph->outputs.items, graph->outputs.count * sizeof(bn_node *));
+  bn_rewrite(graph, widening_rule, (void *)settings);
+  for (int i = 0; i < graph->outputs.count; i++) graph->outputs.items[i] = bn_cast(graph->outputs.items[i], declared[i]->type);
 }

@@ -70,7 +70,7 @@ static bn_node *fold_rule(bn_node *node, const bn_node *old, void *user) {
     linear form;
     if (operand->uses > 1 || inner->uses > 1 || !match_linear(inner, &form)) continue;
     if (!(vector = per_column(node->inputs[1 - side])) || bn_last_dim(inner) != vector->count) continue;
-    const bool in_half = settings->low_type == BURNISH_FLOAT16 || node->type == BURNISH_FLOAT16;
+    const bool in_half = settings->precision == BURNISH_FLOAT16 || node->type == BURNISH_FLOAT16;
     if (shifts && form.bias) {
       form.bias = bn_binary(node->with.function, form.bias, vector);
     } else if (shifts) {
