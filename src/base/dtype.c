@@ -54,12 +54,34 @@ float bn_from_float16(uint16_t bits) {
   return result.value;
 }
 
-uint16_t bn_to_float16(float value) {
-  const uint32_t sign = (word){value}.bits >> 16 & 0x8000, bits = (word){fabsf(value)}.bits;
-  if (bits >= 0x47800000) return sign | (isnan(value) ? 0x7e00 : 0x7c00);
+// Free of branches, so that a loop of these is vectorised.
+static inline uint16_t to_float16(float value) {
+  const uint32_t sign = (word){value}.bits >> 16 & 0x8000, bits = (word){value}.bits & INT32_MAX;
   // Floats near 0.5 are 2^-24 apart, as subnormal halves are, so the addition does the rounding.
-  if (bits < 0x38800000) return sign | ((word){fabsf(value) + 0.5F}.bits - 0x3f000000);
-  return sign | (bits - 0x38000000 + 0xfff + (bits >> 13 & 1)) >> 13;
+  const uint32_t subnormal = (word){fabsf(value) + 0.5F}.bits - 0x3f000000;
+  const uint32_t normal = (bits - 0x38000000 + 0xfff + (bits >> 13 & 1)) >> 13;
+  const uint32_t special = 0x7c00 | (uint32_t)((int32_t)bits > 0x7f800000) << 9;
+  const uint32_t is_small = -(uint32_t)((int32_t)bits < 0x38800000),
+                 is_large = -(uint32_t)((int32_t)bits >= 0x47800000);
+  return sign | (subnormal & is_small) | (special & is_large) | (normal & ~is_small & ~is_large);
+}
+
+uint16_t bn_to_float16(float value) { return to_float16(value); }
+
+void bn_narrow(bn_dtype type, uint16_t *to, const void *from, int64_t count) {
+  enum { BLOCK = 64 };
+  float values[BLOCK] = {0};
+  uint16_t rounded[BLOCK];
+  for (int64_t done = 0; done < count; done += BLOCK) {
+    const size_t length = BN_MIN(count - done, BLOCK);
+    memcpy(values, (const char *)from + done * sizeof(float), length * sizeof(float));
+    if (type == BURNISH_FLOAT16) {
+      for (int i = 0; i < BLOCK; i++) rounded[i] = to_float16(values[i]);
+    } else {
+      for (int i = 0; i < BLOCK; i++) rounded[i] = bn_to_bfloat16(values[i]);
+    }
+    memcpy(to + done, rounded, length * sizeof *to);
+  }
 }
 
 // Burnish runs on little-endian processors, where an element is the start of a wider one.

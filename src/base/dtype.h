@@ -19,6 +19,8 @@ float bn_from_float16(uint16_t bits);
 float bn_from_bfloat16(uint16_t bits);
 uint16_t bn_to_float16(float value);
 uint16_t bn_to_bfloat16(float value);
+// Rounds float32 elements, which need not be aligned, to either of the two.
+void bn_narrow(bn_dtype type, uint16_t *to, const void *from, int64_t count);
 
 // Element `index` of an array that need not be aligned. Reals become integers by truncation, saturating.
 double bn_read_real(bn_dtype type, const void *data, int64_t index);

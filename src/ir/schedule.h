@@ -109,6 +109,7 @@ typedef struct {
   BN_LIST(bn_buffer *) reads;
   BN_LIST(const char *) origins;  // the operators that it holds parts of, the main one first
   int segment;
+  const char *checker;  // the operators to blame when a CHECK fails
 } bn_group;
 
 // Where it can be arranged, the group that writes a group's first operand comes directly before it, so that one

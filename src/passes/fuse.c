@@ -117,6 +117,11 @@ static void name_group(bn_arena *arena, bn_group *group, const bn_nodes *region)
   }
   add_origin(arena, group, group->result->node->origin);
   if (!group->origins.count) BN_PUSH(arena, group->origins, "copy");
+  bn_text gathers = {.arena = arena};
+  BN_EACH (node, *region) {
+    if ((*node)->kind == BN_GATHER) bn_append(&gathers, "%s%s", gathers.length ? "' or '" : "", (*node)->origin);
+  }
+  group->checker = gathers.length ? gathers.chars : group->origins.items[0];
 }
 
 static bn_group_kind kind_of(const bn_node *anchor) {

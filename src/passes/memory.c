@@ -61,17 +61,25 @@ size_t bn_buffer_size(const bn_buffer *buffer, const int64_t *symbols) {
   return count * burnish_dtype_size(buffer->type);
 }
 
-size_t bn_place_buffers(bn_arena *arena, const bn_memory_plan *plan, const bn_schedule *schedule, int segment,
-                        const int64_t *symbols, size_t *offsets) {
-  size_t *starts = BN_NEW(arena, size_t, plan->slot_count + 1);
-  BN_EACH (buffer, schedule->buffers) {
-    const int place = plan->slot_of[(*buffer)->index];
-    if (place < 0 || plan->segment_of[place] != segment) continue;
-    starts[place + 1] = BN_MAX(starts[place + 1], BN_ROUND_UP(bn_buffer_size(*buffer, symbols), ALIGNMENT));
-  }
-  for (int place = 0; place < plan->slot_count; place++) starts[place + 1] += starts[place];
+static bool lives_in(const bn_memory_plan *plan, int buffer, int segment) {
+  return plan->slot_of[buffer] >= 0 && plan->segment_of[plan->slot_of[buffer]] == segment;
+}
+
+const size_t *bn_place_slots(bn_arena *arena, const bn_memory_plan *plan, const bn_schedule *schedule, int segment,
+                             const int64_t *symbols) {
+  size_t *offsets = BN_NEW(arena, size_t, plan->slot_count + 1);
   for (int i = 0; i < schedule->buffers.count; i++) {
-    if (plan->slot_of[i] >= 0 && plan->segment_of[plan->slot_of[i]] == segment) offsets[i] = starts[plan->slot_of[i]];
+    if (!lives_in(plan, i, segment)) continue;
+    size_t *size = &offsets[plan->slot_of[i] + 1];
+    *size = BN_MAX(*size, BN_ROUND_UP(bn_buffer_size(schedule->buffers.items[i], symbols), ALIGNMENT));
   }
-  return starts[plan->slot_count];
+  for (int place = 0; place < plan->slot_count; place++) offsets[place + 1] += offsets[place];
+  return offsets;
+}
+
+void bn_address_slots(const bn_memory_plan *plan, const bn_schedule *schedule, int segment, const size_t *offsets,
+                      char *memory, void **addresses) {
+  for (int i = 0; i < schedule->buffers.count; i++) {
+    if (lives_in(plan, i, segment)) addresses[i] = memory + offsets[plan->slot_of[i]];
+  }
 }

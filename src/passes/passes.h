@@ -32,8 +32,11 @@ typedef struct {
 // `step_of` gives each group's place in time, which the groups of one tactic share. A slot is reused only after
 // `slack` further steps.
 bn_memory_plan bn_plan_memory(bn_arena *arena, const bn_schedule *schedule, const int *step_of, int slack);
-// Lays a segment's slots out for these sizes: sets the offsets of its activations, and returns the bytes needed.
-size_t bn_place_buffers(bn_arena *arena, const bn_memory_plan *plan, const bn_schedule *schedule, int segment,
-                        const int64_t *symbols, size_t *offsets);
+// Lays a segment's slots out for these sizes: gives the offset of each, and at [slot_count] the bytes needed.
+const size_t *bn_place_slots(bn_arena *arena, const bn_memory_plan *plan, const bn_schedule *schedule, int segment,
+                             const int64_t *symbols);
+// Sets the addresses, by buffer, of that segment's activations.
+void bn_address_slots(const bn_memory_plan *plan, const bn_schedule *schedule, int segment, const size_t *offsets,
+                      char *memory, void **addresses);
 // Fails if the buffer would pass the limit on elements.
 size_t bn_buffer_size(const bn_buffer *buffer, const int64_t *symbols);

@@ -9,7 +9,8 @@ static const struct {
   bn_pass *run;  // NULL for the two ends, which are only points to dump at
   bool optional;
 } passes[] = {
-    {"lower", NULL, false}, {"widen", bn_widen_halves, false},
+    {"lower", NULL, false},
+    {"widen", bn_widen_halves, false},
     {"simplify", bn_simplify, true},
     {"attention", bn_recognize_attention, true},
     {"layout", bn_sink_permutations, true},

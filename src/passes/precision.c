@@ -70,7 +70,8 @@ void bn_lower_precision(bn_graph *graph, const bn_pass_settings *settings) {
 static bn_node *widening_rule(bn_node *node, const bn_node *old, void *user) {
   (void)old;
   if (!bn_is_half(node->type) || node->type == ((const bn_pass_settings *)user)->precision) return NULL;
-  if (node->kind == BN_CAST || !node->input_count) return bn_cast(node->input_count ? node->inputs[0] : node, BURNISH_FLOAT32);
+  if (node->kind == BN_CAST || !node->input_count)
+    return bn_cast(node->input_count ? node->inputs[0] : node, BURNISH_FLOAT32);
   bn_node widened = *node;
   widened.type = BURNISH_FLOAT32;
   if (widened.with.operand_type) widened.with.operand_type = BURNISH_FLOAT32;
@@ -82,5 +83,6 @@ void bn_widen_halves(bn_graph *graph, const bn_pass_settings *settings) {
   if (!settings->precision) return;
   bn_node **declared = bn_duplicate(graph->arena, graph->outputs.items, graph->outputs.count * sizeof(bn_node *));
   bn_rewrite(graph, widening_rule, (void *)settings);
-  for (int i = 0; i < graph->outputs.count; i++) graph->outputs.items[i] = bn_cast(graph->outputs.items[i], declared[i]->type);
+  for (int i = 0; i < graph->outputs.count; i++)
+    graph->outputs.items[i] = bn_cast(graph->outputs.items[i], declared[i]->type);
 }

@@ -1,0 +1,116 @@
+// Engines and plans as JSON.
+#include <stdlib.h>
+#include <string.h>
+
+#include "engine/engine.h"
+
+char *bn_export_json(json_object *value) {
+  char *copy = strdup(bn_json_text(value));
+  if (!copy) bn_fail(BURNISH_OUT_OF_MEMORY, "out of memory");
+  return copy;
+}
+
+static const bn_group *main_group(const bn_step *step) {
+  for (int i = 0; i < step->tactic.span; i++) {
+    if (step->groups[i].kind != BN_LOOP_GROUP) return &step->groups[i];
+  }
+  return step->groups;
+}
+
+const char *bn_step_name(const bn_step *step) { return main_group(step)->origins.items[0]; }
+
+static void add_tensor(bn_arena *arena, json_object *parent, const char *key, bn_dtype type, int rank,
+                       const bn_dim *dims) {
+  bn_json_add_text(parent, key, bn_format(arena, "%s%s", burnish_dtype_name(type), bn_format_dims(arena, rank, dims)));
+}
+
+// What a group reads from outside its step: operands in the shape that it sees, the rest as they are stored.
+static void add_reads(bn_arena *arena, json_object *inputs, const bn_group *group, int first_group) {
+  BN_EACH (each, group->reads) {
+    const bn_buffer *read = *each;
+    bool is_operand = false;
+    if (read->writer >= first_group) continue;
+    for (const bn_operand *operand = group->operands; operand < group->operands + group->operand_count; operand++) {
+      if (operand->buffer == read) add_tensor(arena, inputs, NULL, read->type, operand->rank, operand->dims);
+      is_operand |= operand->buffer == read;
+    }
+    if (!is_operand) add_tensor(arena, inputs, NULL, read->type, read->node->rank, read->node->dims);
+  }
+}
+
+static void describe_step(bn_arena *arena, json_object *layer, const bn_step *step) {
+  const bn_group *main = main_group(step), *end = step->groups + step->tactic.span;
+  const bn_buffer *result = end[-1].result;
+  bn_json_add_text(layer, "name", bn_step_name(step));
+  bn_text kind = {.arena = arena};
+  for (const bn_group *group = step->groups; group < end; group++)
+    bn_append(&kind, "%s%s", kind.length ? "+" : "", bn_group_kind_name(group->kind));
+  bn_json_add_text(layer, "kind", kind.chars);
+  bn_json_add_text(layer, "tactic", step->tactic.name);
+  bn_json_add_integer(layer, "segment", main->segment);
+  bn_json_add_text(layer, "precision",
+                   burnish_dtype_name(main->operand_count ? main->operands[0].buffer->type : bn_widened(result->type)));
+  json_object *origins = bn_json_add(layer, "origins", json_object_new_array());
+  json_object *inputs = bn_json_add(layer, "inputs", json_object_new_array());
+  double flops = 0, bytes = 0;
+  for (const bn_group *group = step->groups; group < end; group++) {
+    BN_EACH (origin, group->origins) bn_json_add_text(origins, NULL, *origin);
+    add_reads(arena, inputs, group, step->groups->index);
+    flops += bn_group_flops(group);
+    bytes += bn_group_bytes(group);
+    if (!bn_stays_within(step->groups, step->tactic.span, (int)(group - step->groups))) continue;
+    bytes -= 2 * (double)group->result->count->typical * (double)burnish_dtype_size(group->result->type);
+  }
+  add_tensor(arena, layer, "output", result->type, result->node->rank, result->node->dims);
+  bn_json_add(layer, "flops", json_object_new_double(flops));
+  bn_json_add(layer, "bytes", json_object_new_double(bytes));
+}
+
+void bn_describe_plan(bn_arena *arena, const burnish_engine *engine, const bn_shared_plan *shared,
+                      json_object *object) {
+  const bn_plan *plan = shared->plan;
+  json_object *sizes = bn_json_add(object, "sizes", json_object_new_object());
+  for (int symbol = 0; symbol < engine->interface->symbol_count; symbol++) {
+    json_object *range = bn_json_add(sizes, engine->interface->symbol_names[symbol], json_object_new_array());
+    bn_json_add_integer(range, NULL, shared->ranges[symbol].min);
+    bn_json_add_integer(range, NULL, shared->ranges[symbol].typical);
+    bn_json_add_integer(range, NULL, shared->ranges[symbol].max);
+  }
+  const size_t *offsets =
+      bn_place_slots(arena, &plan->memory, plan->schedule, 0, bn_typical_symbols(arena, plan->schedule->graph));
+  bn_json_add_integer(object, "activation_bytes", (int64_t)offsets[plan->memory.slot_count]);
+  json_object *layers = bn_json_add(object, "layers", json_object_new_array());
+  BN_EACH (step, plan->steps) describe_step(arena, bn_json_add(layers, NULL, json_object_new_object()), step);
+}
+
+typedef struct {
+  burnish_engine *engine;
+  char **json;
+} request;
+
+static void describe_engine(bn_arena *arena, void *argument) {
+  const request *r = argument;
+  const burnish_engine *engine = r->engine;
+  const bn_interface *interface = engine->interface;
+  json_object *root = bn_json_root(arena, json_object_new_object());
+  bn_json_add_text(root, "version", BURNISH_VERSION);
+  bn_json_add_integer(root, "format", BN_FORMAT_VERSION);
+  bn_json_add_text(root, "device", engine->device_name);
+  bn_json_add_text(root, "precision", engine->options->values[bn_option_precision]);
+  json_object *inputs = bn_json_add(root, "inputs", json_object_new_array());
+  for (int i = 0; i < interface->input_count; i++) bn_add_port(inputs, &interface->inputs[i].port);
+  json_object *outputs = bn_json_add(root, "outputs", json_object_new_array());
+  for (int i = 0; i < interface->output_count; i++) bn_add_port(outputs, &interface->outputs[i]);
+  bn_json_add_integer(root, "weight_bytes", (int64_t)engine->stored.weights.size);
+  bn_json_add_integer(root, "packed_bytes", (int64_t)bn_weights_size(engine->device.weights));
+  bn_json_add_integer(root, "operator_count", engine->model->operators.count);
+  json_object *plans = bn_json_add(root, "plans", json_object_new_array());
+  for (int i = 0; i < engine->plan_count; i++)
+    bn_describe_plan(arena, engine, engine->plans[i], bn_json_add(plans, NULL, json_object_new_object()));
+  *r->json = bn_export_json(root);
+}
+
+burnish_status burnish_engine_describe(burnish_engine *engine, char **json) {
+  *json = NULL;
+  return bn_try_locked(engine, describe_engine, &(request){engine, json});
+}

@@ -1,0 +1,221 @@
+// Which plan serves which sizes: the declared ones, and a bounded cache of those made on first use.
+#include <string.h>
+
+#include "engine/engine.h"
+
+enum { MAX_LATE_PLANS = 64 };
+
+typedef struct {
+  burnish_engine *engine;
+  int profile;
+  const int64_t *symbols;  // that the plan must serve
+  bool declared, exact;
+  bn_range *ranges;
+  bn_arena *arena;  // of the plan
+  bn_graph *graph;
+  bn_shared_plan *made;
+} order;
+
+static bool claims_hold(const bn_graph *graph, const int64_t *symbols) {
+  BN_EACH (claim, graph->dims.claims) {
+    if (!claim->left->segment && !claim->right->segment && !bn_claim_holds(claim, symbols)) return false;
+  }
+  return true;
+}
+
+static void lower_anew(order *o, const int *aliases) {
+  bn_arena_free(o->arena);
+  o->arena = NULL;
+  o->arena = bn_arena_create(NULL);
+  o->graph = bn_graph_create(o->arena, bn_evaluate_constant, o->engine->folder);
+  bn_lower_for(o->graph, o->engine->model, o->engine->interface, o->ranges, aliases);
+}
+
+// Exporters often give one size several names. Fusion needs to see that they are one, so it is lowered again as one.
+static void lower_with_aliases(bn_arena *scratch, void *argument) {
+  order *o = argument;
+  const int count = o->engine->interface->symbol_count;
+  lower_anew(o, NULL);
+  int *aliases = BN_NEW(scratch, int, count);
+  bool any = false;
+  for (int symbol = 0; symbol < count; symbol++) aliases[symbol] = symbol;
+  BN_EACH (claim, o->graph->dims.claims) {
+    const int a = bn_dim_as_symbol(claim->left), b = bn_dim_as_symbol(claim->right);
+    if (!claim->equal || BN_MIN(a, b) < 0 || BN_MAX(a, b) >= count) continue;
+    aliases[BN_MAX(a, b)] = BN_MIN(a, b);
+    any = true;
+  }
+  if (any) lower_anew(o, aliases);
+}
+
+// Whether the model lowers for the order's ranges into a graph that serves its sizes and the typical ones.
+static bool lowers(order *o) {
+  burnish_status status = bn_try_with_arena(lower_with_aliases, o);
+  const burnish_code code = burnish_status_code(status);
+  if (code != BURNISH_BAD_MODEL && code != BURNISH_UNSUPPORTED) bn_raise(status);
+  burnish_status_free(status);
+  return code == BURNISH_OK && claims_hold(o->graph, o->symbols) &&
+         claims_hold(o->graph, bn_typical_symbols(o->arena, o->graph));
+}
+
+// With every size constant nothing is claimed, so this either works or names what does not fit.
+static void lower_exactly(bn_arena *scratch, order *o) {
+  const bn_interface *interface = o->engine->interface;
+  for (int symbol = 0; symbol < interface->symbol_count; symbol++) {
+    o->ranges[symbol] = (bn_range){o->symbols[symbol], o->symbols[symbol], o->symbols[symbol]};
+  }
+  o->exact = true;
+  const char *inputs = bn_format_inputs(scratch, interface, o->symbols);
+  burnish_status status = bn_try_with_arena(lower_with_aliases, o);
+  if (burnish_status_code(status) != BURNISH_BAD_MODEL) {
+    bn_raise(status);
+    return;
+  }
+  burnish_status named = bn_status(o->declared ? BURNISH_BAD_OPTION : BURNISH_BAD_INPUT,
+                                   "the model does not take the shapes %s: %s", inputs, burnish_status_message(status));
+  burnish_status_free(status);
+  bn_raise(named);
+}
+
+// The range (2^k, 2^(k+1)] that holds a size. It is tuned at its top whichever size came first, so that the order of
+// the calls does not change their results.
+static bn_range range_around(int64_t size) {
+  if (size <= 2) return (bn_range){size, size, size};
+  const int64_t top = (int64_t)2 << (63 - __builtin_clzll(size - 1));
+  return (bn_range){top / 2 + 1, top, top};
+}
+
+static void lower_for_order(bn_arena *scratch, order *o) {
+  const bn_interface *interface = o->engine->interface;
+  o->ranges = bn_duplicate(scratch, interface->profiles[o->profile], interface->symbol_count * sizeof(bn_range));
+  for (int symbol = 0; symbol < interface->symbol_count; symbol++) {
+    if (o->ranges[symbol].min < 0) o->ranges[symbol] = range_around(o->symbols[symbol]);
+  }
+  if (lowers(o)) return;
+  for (int symbol = 0; symbol < interface->symbol_count; symbol++) o->ranges[symbol].typical = o->symbols[symbol];
+  if (o->declared || !lowers(o)) lower_exactly(scratch, o);
+}
+
+static void compile_order(bn_arena *scratch, void *argument) {
+  order *o = argument;
+  const burnish_engine *engine = o->engine;
+  const burnish_options *options = engine->options;
+  const double began = bn_seconds();
+  bn_progress(engine->device.reporter, "optimising", 0, 1);
+  lower_for_order(scratch, o);
+  const bn_pass_settings settings = {bn_option_is_on(options, bn_option_optimize), bn_option_product_type(options),
+                                     engine->device.backend->channel_multiple, options->values[bn_option_dump],
+                                     engine->device.reporter};
+  const bn_tuning tuning = {bn_option_is_on(options, bn_option_tune), !o->declared, o->declared || !o->exact,
+                            options->values[bn_option_tactics]};
+  const bn_plan *plan = bn_make_plan(&engine->device, bn_run_passes(o->graph, &settings), &tuning);
+  bn_log(engine->device.reporter, BURNISH_LOG_INFO,
+         "made a plan of %d layers for %s in %.2f s, timing %d kinds of layer", plan->steps.count,
+         bn_format_inputs(scratch, engine->interface, bn_typical_symbols(scratch, o->graph)), bn_seconds() - began,
+         plan->timed_layers);
+  const bn_range *ranges = bn_duplicate(o->arena, o->ranges, engine->interface->symbol_count * sizeof(bn_range));
+  o->made = BN_NEW(o->arena, bn_shared_plan, 1);
+  *o->made = (bn_shared_plan){o->arena, 1, plan, o->profile, ranges, o->declared};
+}
+
+void bn_release_plan(void *shared) {
+  bn_shared_plan *plan = shared;
+  if (plan && atomic_fetch_sub(&plan->holders, 1) == 1) bn_arena_free(plan->arena);
+}
+
+void bn_hold_plan(bn_shared_plan *shared, bn_arena *holder) {
+  shared->holders++;
+  bn_defer(holder, bn_release_plan, shared);
+}
+
+// Where the next plan goes: a new place, or that of the late plan that has gone unused for longest.
+static int place_for_plan(burnish_engine *engine) {
+  int late = 0, oldest = 0;
+  for (int i = 0; i < engine->plan_count; i++) {
+    if (engine->plans[i]->declared) continue;
+    if (!late++ || engine->plans[i]->last_use < engine->plans[oldest]->last_use) oldest = i;
+  }
+  return late < MAX_LATE_PLANS ? engine->plan_count++ : oldest;
+}
+
+// The caller holds `building`, or is the only one to know the engine.
+static burnish_status fill_order(order *o) {
+  burnish_engine *engine = o->engine;
+  burnish_status status = bn_try_with_arena(compile_order, o);
+  bn_cache_trim(engine->device.cache);
+  if (status) {
+    bn_arena_free(o->arena);
+    return status;
+  }
+  pthread_mutex_lock(&engine->listing);
+  const int place = place_for_plan(engine);
+  bn_shared_plan *dropped = engine->plans[place];
+  engine->plans[place] = o->made;
+  pthread_mutex_unlock(&engine->listing);
+  bn_release_plan(dropped);
+  return NULL;
+}
+
+int bn_make_declared_plans(burnish_engine *engine) {
+  const bn_interface *interface = engine->interface;
+  int64_t *typical = BN_NEW(engine->arena, int64_t, interface->symbol_count);
+  int timed_layers = 0;
+  for (int profile = 0; profile < interface->profile_count; profile++) {
+    const char *unbounded = NULL;
+    for (int symbol = 0; symbol < interface->symbol_count; symbol++) {
+      typical[symbol] = interface->profiles[profile][symbol].typical;
+      if (typical[symbol] < 0) unbounded = interface->symbol_names[symbol];
+    }
+    if (unbounded && !engine->device.backend->can_run) {
+      bn_fail(BURNISH_BAD_OPTION,
+              "compiling for a named architecture needs a range for the size '%s': give the shapes option", unbounded);
+    }
+    if (unbounded) {
+      bn_log(engine->device.reporter, BURNISH_LOG_INFO, "the size '%s' has no range, so plans are made on first use",
+             unbounded);
+      continue;
+    }
+    order o = {engine, profile, typical, true};
+    bn_raise(fill_order(&o));
+    timed_layers += o.made->plan->timed_layers;
+  }
+  return timed_layers;
+}
+
+static bool serves(const bn_shared_plan *shared, const order *o) {
+  bool inside = shared->profile == o->profile;
+  for (int symbol = 0; inside && symbol < o->engine->interface->symbol_count; symbol++) {
+    inside = o->symbols[symbol] >= shared->ranges[symbol].min && o->symbols[symbol] <= shared->ranges[symbol].max;
+  }
+  return inside && claims_hold(shared->plan->schedule->graph, o->symbols);
+}
+
+// The plan comes with a hold on it.
+static bn_shared_plan *take_existing(const order *o) {
+  burnish_engine *engine = o->engine;
+  bn_shared_plan *found = NULL;
+  pthread_mutex_lock(&engine->listing);
+  for (int i = 0; !found && i < engine->plan_count; i++) found = serves(engine->plans[i], o) ? engine->plans[i] : NULL;
+  if (found) {
+    found->holders++;
+    found->last_use = ++engine->uses;
+  }
+  pthread_mutex_unlock(&engine->listing);
+  return found;
+}
+
+bn_shared_plan *bn_hold_plan_for(burnish_engine *engine, bn_arena *holder, const int64_t *symbols) {
+  order o = {engine, bn_find_profile(engine->interface, symbols), symbols};
+  bn_shared_plan *found = take_existing(&o);
+  if (!found) {
+    pthread_mutex_lock(&engine->building);
+    found = take_existing(&o);  // another thread may have made it meanwhile
+    burnish_status status = found ? NULL : fill_order(&o);
+    if (!found && !status) found = take_existing(&o);
+    pthread_mutex_unlock(&engine->building);
+    bn_raise(status);
+    BN_ASSERT(found);
+  }
+  bn_defer(holder, bn_release_plan, found);
+  return found;
+}

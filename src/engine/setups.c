@@ -1,0 +1,102 @@
+#include "engine/setups.h"
+
+#include <string.h>
+
+char *bn_reserve(bn_setups *all, bn_block *block, size_t size) {
+  if (block->data && size <= block->size) return block->data;
+  bn_backend *backend = all->engine->device.backend;
+  bn_arena_free(block->arena);
+  *block = (bn_block){0};
+  block->arena = bn_arena_create(all->arena);
+  block->data = backend->allocate(backend, block->arena, BN_MAX(size, 1));
+  block->size = size;
+  return block->data;
+}
+
+static void drop(bn_setups *all, int place) {
+  bn_arena_free(all->setups[place]->arena);
+  all->setups[place] = all->setups[--all->count];
+}
+
+// Recordings hold addresses in the memory of their own segment and of earlier ones.
+static char *reserve_activations(bn_setups *all, int segment, size_t size) {
+  while (all->activations.count <= segment) BN_PUSH(all->arena, all->activations, (bn_block){0});
+  bn_block *block = &all->activations.items[segment];
+  for (int place = all->count - 1; size > block->size && place >= 0; place--) {
+    if (all->setups[place]->segment >= segment) drop(all, place);
+  }
+  return bn_reserve(all, block, size);
+}
+
+typedef struct {
+  bn_setups *all;
+  const bn_setup *previous;
+  const int64_t *symbols;
+  bn_arena *arena;
+  bn_setup *made;
+} request;
+
+static void make_setup(void *argument) {
+  request *r = argument;
+  burnish_engine *engine = r->all->engine;
+  bn_arena *arena = r->arena;
+  bn_setup *setup = r->made = BN_NEW(arena, bn_setup, 1);
+  *setup = (bn_setup){arena, r->previous ? r->previous->shared : bn_hold_plan_for(engine, arena, r->symbols),
+                      r->previous ? r->previous->segment + 1 : 0};
+  if (r->previous) bn_hold_plan(setup->shared, arena);
+  const bn_plan *plan = setup->shared->plan;
+  const bn_schedule *schedule = plan->schedule;
+  setup->symbol_count = schedule->graph->dims.symbols.count;
+  setup->symbols = BN_NEW(arena, int64_t, setup->symbol_count);
+  setup->next_symbols = BN_NEW(arena, int64_t, setup->symbol_count);
+  memcpy(setup->symbols, r->symbols,
+         (r->previous ? setup->symbol_count : engine->interface->symbol_count) * sizeof(int64_t));
+  setup->addresses = bn_duplicate(arena, r->previous ? r->previous->addresses : plan->constants,
+                                  schedule->buffers.count * sizeof(void *));
+
+  const int first = plan->segment_starts[setup->segment], count = plan->segment_starts[setup->segment + 1] - first;
+  const size_t *offsets = bn_place_slots(arena, &plan->memory, schedule, setup->segment, setup->symbols);
+  const size_t size = offsets[plan->memory.slot_count];
+  char *memory =
+      reserve_activations(r->all, setup->segment,
+                          size + bn_scratch_size(engine->device.backend, plan->kernels + first, count, setup->symbols));
+  bn_address_slots(&plan->memory, schedule, setup->segment, offsets, memory, setup->addresses);
+  setup->frame = (bn_frame){setup->symbols, setup->addresses, memory + size, r->all->fault};
+  setup->seconds = BN_NEW(arena, double, count);
+}
+
+static bool matches(const bn_setup *setup, const request *r) {
+  if (!r->previous) {
+    return !setup->segment &&
+           !memcmp(setup->symbols, r->symbols, r->all->engine->interface->symbol_count * sizeof(int64_t));
+  }
+  return setup->shared == r->previous->shared && setup->segment == r->previous->segment + 1 &&
+         !memcmp(setup->symbols, r->symbols, setup->symbol_count * sizeof(int64_t));
+}
+
+static bn_setup *find_or_make(request r) {
+  bn_setups *all = r.all;
+  int oldest = 0;
+  for (int place = 0; place < all->count && !r.made; place++) {
+    if (matches(all->setups[place], &r)) r.made = all->setups[place];
+    if (all->setups[place]->last_use < all->setups[oldest]->last_use) oldest = place;
+  }
+  if (!r.made) {
+    if (all->count == BN_MAX_SETUPS) drop(all, oldest);
+    r.arena = bn_arena_create(all->arena);
+    burnish_status status = bn_try(make_setup, &r);
+    if (status) bn_arena_free(r.arena);
+    bn_raise(status);
+    all->setups[all->count++] = r.made;
+  }
+  r.made->last_use = ++all->uses;
+  return r.made;
+}
+
+bn_setup *bn_first_setup(bn_setups *all, const int64_t *input_symbols) {
+  return find_or_make((request){all, NULL, input_symbols});
+}
+
+bn_setup *bn_next_setup(bn_setups *all, const bn_setup *previous) {
+  return find_or_make((request){all, previous, previous->next_symbols});
+}

@@ -1,0 +1,322 @@
+// Chooses a tactic for each group, and which groups to run as one. The tactics with one span at one place form a
+// contest, which equal layers share. Single groups are decided first; a longer span then has to beat its groups'
+// winners, and the spans that together gain most are taken.
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "engine/plan.h"
+#include "engine/signature.h"
+
+// Tactics this close to the fastest are timed a second time.
+#define CLOSE_CALL 1.06
+// The gain, in seconds, of a span that the `tactics` option asks for.
+#define FORCED_GAIN 1e6
+
+// As the timing cache stores it.
+typedef struct {
+  char tactic[sizeof((bn_tactic *)0)->name];
+  double gain;  // seconds saved against the single groups
+} verdict;
+
+typedef struct {
+  bn_key key;
+  int span, count, winner;
+  double gain;
+  bool open;  // still to be timed
+  BN_LIST(int) places;
+  bn_arena *memory;  // of the candidates
+  bn_kernel **candidates;
+} contest;
+
+// One group's part in a contest.
+typedef struct {
+  contest *contest;
+  bn_tactic *tactics;
+  bool forced;
+} entry;
+
+typedef struct {
+  entry spans[BN_MAX_SPAN + 1];
+  bn_kernel *single;  // the present winner for this group alone, once a trial has needed it
+  int single_winner;
+} place;
+
+typedef struct {
+  const bn_device *device;
+  const bn_tuning *tuning;
+  bn_arena *arena;
+  bn_plan *plan;
+  const bn_group *groups;
+  int group_count;
+  place *places;
+  bn_table by_key;
+  BN_LIST(contest *) contests;
+  bn_frame frame;
+  size_t scratch_size, model_bytes;
+} tuner;
+
+static bool is_forced(const tuner *t, const bn_offers *offers, const bn_tactic *tactic) {
+  const char *forced = t->tuning->forced;
+  if (!forced || *forced != '#') return forced && strstr(tactic->name, forced);
+  return tactic - offers->list.items == strtol(forced + 1, NULL, 10) % offers->list.count;
+}
+
+static int best_estimate(const bn_tactic *tactics, int count) {
+  int best = 0;
+  for (int i = 1; i < count; i++) best = tactics[i].estimate < tactics[best].estimate ? i : best;
+  return best;
+}
+
+// Lists the offers of one span that may compete, and gives their number.
+static int admit(const tuner *t, const bn_offers *offers, int span, entry *admitted) {
+  bool any_forced = false;
+  BN_EACH (tactic, offers->list) {
+    any_forced |= is_forced(t, offers, tactic);
+    admitted->forced |= tactic->span == span && is_forced(t, offers, tactic);
+  }
+  BN_LIST(bn_tactic) listed = {0};
+  BN_EACH (tactic, offers->list) {
+    const bool excluded = admitted->forced ? !is_forced(t, offers, tactic) : any_forced && span > 1;
+    if (tactic->span == span && !excluded) BN_PUSH(t->arena, listed, *tactic);
+  }
+  admitted->tactics = listed.items;
+  if (!listed.count || !t->tuning->reproducible) return listed.count;
+  const int rounding = listed.items[best_estimate(listed.items, listed.count)].rounding;
+  int kept = 0;
+  BN_EACH (tactic, listed) {
+    if (tactic->rounding == rounding) listed.items[kept++] = *tactic;
+  }
+  return kept;
+}
+
+static bool recall_verdict(const tuner *t, contest *c, const bn_tactic *tactics) {
+  const bn_bytes stored = bn_cache_find(t->device->cache, c->key);
+  if (stored.size != sizeof(verdict)) return false;
+  const verdict *known = stored.data;
+  for (int i = 0; i < c->count; i++) {
+    if (strncmp(tactics[i].name, known->tactic, sizeof known->tactic) != 0) continue;
+    c->winner = i;
+    c->gain = known->gain;
+    return true;
+  }
+  return false;
+}
+
+static bool is_timed(const tuner *t, int index, const contest *c) {
+  const bool has_choice = c->count > 1 || (c->span > 1 && !t->tuning->reproducible);
+  return has_choice && t->tuning->timed && t->device->backend->can_run && t->groups[index].segment == 0;
+}
+
+static void enter(tuner *t, int index, int span, int count) {
+  entry *e = &t->places[index].spans[span];
+  bn_text text = {.arena = t->arena};
+  bn_append(&text, "choice %s %s %d %d %016" PRIx64, BURNISH_VERSION, t->device->backend->identity,
+            t->tuning->reproducible, t->groups[index].segment > 0, bn_signature(t->arena, t->groups + index, span));
+  for (int i = 0; i < count; i++) bn_append(&text, " %s", e->tactics[i].name);
+  const bn_key key = bn_key_of(text.chars, text.length);
+  contest *c = bn_find(&t->by_key, &key, sizeof key);
+  if (!c) {
+    c = bn_duplicate(t->arena, &(contest){key, span, count, best_estimate(e->tactics, count)}, sizeof *c);
+    c->open = is_timed(t, index, c) && !recall_verdict(t, c, e->tactics);
+    bn_insert(&t->by_key, &key, sizeof key, c);
+    BN_PUSH(t->arena, t->contests, c);
+  }
+  BN_PUSH(t->arena, c->places, index);
+  e->contest = c;
+}
+
+static void collect_offers(tuner *t) {
+  bn_backend *backend = t->device->backend;
+  bn_offers offers = {t->arena};
+  for (int index = 0; index < t->group_count; index++) {
+    int reach = 1;
+    while (reach < BN_MAX_SPAN && index + reach < t->group_count &&
+           t->groups[index + reach].segment == t->groups[index].segment)
+      reach++;
+    offers.list.count = 0;
+    backend->offer(backend, t->groups + index, reach, &offers);
+    for (int span = 1; span <= reach; span++) {
+      const int count = admit(t, &offers, span, &t->places[index].spans[span]);
+      BN_ASSERT(count > 0 || span > 1);
+      if (count) enter(t, index, span, count);
+    }
+  }
+}
+
+// A layer from the middle has the most usual neighbours.
+static int trial_place(const contest *c) { return c->places.items[c->places.count / 2]; }
+
+static bn_kernel *prepare(const tuner *t, bn_arena *arena, int index, int span, int tactic) {
+  bn_backend *backend = t->device->backend;
+  return backend->prepare(backend, arena, t->groups + index, &t->places[index].spans[span].tactics[tactic],
+                          t->device->weights);
+}
+
+static void compile(const tuner *t, bn_kernel *const *kernels, int count, const bn_reporter *reporter) {
+  bn_backend *backend = t->device->backend;
+  if (backend->compile) backend->compile(backend, kernels, count, t->device->cache, reporter);
+}
+
+static void prepare_candidates(tuner *t, contest *c) {
+  c->memory = bn_arena_create(t->arena);
+  c->candidates = BN_NEW(c->memory, bn_kernel *, c->count);
+  for (int i = 0; i < c->count; i++) c->candidates[i] = prepare(t, c->memory, trial_place(c), c->span, i);
+}
+
+static bn_kernel *prepare_single(tuner *t, int index) {
+  place *p = &t->places[index];
+  p->single_winner = p->spans[1].contest->winner;
+  return p->single = prepare(t, t->arena, index, 1, p->single_winner);
+}
+
+static bn_kernel *single_kernel(tuner *t, int index) {
+  place *p = &t->places[index];
+  if (!p->single || p->single_winner != p->spans[1].contest->winner) {
+    prepare_single(t, index);
+    compile(t, &p->single, 1, &(bn_reporter){0});
+  }
+  return p->single;
+}
+
+// Compiling is slow and parallel, so everything that the trials can need goes into one batch.
+static void compile_ahead(tuner *t) {
+  BN_LIST(bn_kernel *) kernels = {0};
+  BN_EACH (each, t->contests) {
+    contest *c = *each;
+    bn_progress(t->device->reporter, "generating kernels", (int)(each - t->contests.items), t->contests.count);
+    if (c->open) prepare_candidates(t, c);
+    for (int i = 0; c->open && i < c->count; i++) BN_PUSH(t->arena, kernels, c->candidates[i]);
+    if (!c->open && c->span == 1) BN_PUSH(t->arena, kernels, prepare_single(t, trial_place(c)));
+  }
+  compile(t, kernels.items, kernels.count, t->device->reporter);
+}
+
+// Times `candidate` in the contest's place, or for NULL the single groups that it would replace.
+static double time_trial(tuner *t, const contest *c, bn_kernel *candidate) {
+  bn_backend *backend = t->device->backend;
+  const int first = trial_place(c), end = first + c->span;
+  bn_kernel *window[BN_MAX_SPAN + 2];
+  int count = 0;
+  if (backend->overlaps_kernels && first > 0) window[count++] = single_kernel(t, first - 1);
+  if (candidate) window[count++] = candidate;
+  for (int index = first; !candidate && index < end; index++) window[count++] = single_kernel(t, index);
+  if (backend->overlaps_kernels && end < t->group_count && !t->groups[end].segment)
+    window[count++] = single_kernel(t, end);
+
+  const size_t needed = bn_scratch_size(backend, window, count, t->frame.symbols);
+  if (!t->frame.scratch || needed > t->scratch_size) {
+    t->scratch_size = BN_MAX(needed, 2 * t->scratch_size);
+    t->frame.scratch = backend->allocate(backend, t->arena, t->scratch_size);
+  }
+  bn_arena *trial = bn_arena_create(t->arena);
+  const double seconds =
+      backend->time(backend->record(backend, trial, window, count, &t->frame), &t->frame, t->model_bytes);
+  bn_arena_free(trial);
+  return seconds;
+}
+
+static void log_times(const tuner *t, const contest *c, const double *seconds) {
+  const bn_group *group = t->groups + trial_place(c);
+  bn_text text = {.arena = c->memory};
+  bn_append(&text, "tuned %d x %s '%s' %s, span %d, in us (and estimated):", c->places.count,
+            bn_group_kind_name(group->kind), group->origins.items[0], bn_describe(group->result->node), c->span);
+  if (c->span > 1) bn_append(&text, "\n    apart %.2f", (seconds[c->winner] + c->gain) * 1e6);
+  for (int i = 0; i < c->count; i++) {
+    const bn_tactic *tactic = &t->places[group->index].spans[c->span].tactics[i];
+    bn_append(&text, "\n  %c %s %.2f (%.2f)", i == c->winner ? '*' : ' ', tactic->name, seconds[i] * 1e6,
+              tactic->estimate * 1e6);
+  }
+  bn_log(t->device->reporter, BURNISH_LOG_DEBUG, "%s", text.chars);
+}
+
+static void decide(tuner *t, contest *c) {
+  if (!c->candidates) prepare_candidates(t, c);
+  double *seconds = BN_NEW(c->memory, double, c->count), fastest = INFINITY;
+  int close = 0;
+  for (int i = 0; i < c->count; i++) fastest = fmin(fastest, seconds[i] = time_trial(t, c, c->candidates[i]));
+  for (int i = 0; i < c->count; i++) close += seconds[i] <= fastest * CLOSE_CALL;
+  for (int i = 0; i < c->count; i++) {
+    if (close > 1 && seconds[i] <= fastest * CLOSE_CALL)
+      seconds[i] = fmin(seconds[i], time_trial(t, c, c->candidates[i]));
+  }
+  for (int i = 0; i < c->count; i++) c->winner = seconds[i] < seconds[c->winner] ? i : c->winner;
+  if (c->span > 1 && !t->tuning->reproducible) c->gain = time_trial(t, c, NULL) - seconds[c->winner];
+
+  verdict decided = {.gain = c->gain};
+  const char *name = t->places[trial_place(c)].spans[c->span].tactics[c->winner].name;
+  memcpy(decided.tactic, name, strnlen(name, sizeof decided.tactic));
+  bn_cache_store(t->device->cache, c->key, (bn_bytes){&decided, sizeof decided});
+  log_times(t, c, seconds);
+  if (c->span == 1) single_kernel(t, trial_place(c));  // holds on to the winner's packed weights
+  bn_arena_free(c->memory);
+}
+
+static void run_trials(tuner *t) {
+  int open = 0, done = 0, *step_of = BN_NEW(t->arena, int, t->group_count);
+  BN_EACH (c, t->contests) open += (*c)->open;
+  if (!open) return;
+  if (t->device->backend->compile) compile_ahead(t);
+  for (int index = 0; index < t->group_count; index++) {
+    step_of[index] = index;
+    t->model_bytes += (size_t)bn_group_bytes(t->groups + index);
+  }
+  const bn_memory_plan memory = bn_plan_memory(t->arena, t->plan->schedule, step_of, BN_MAX_SPAN - 1);
+  bn_arena *frame_memory = bn_arena_create(t->arena);
+  t->frame = bn_typical_frame(t->device, frame_memory, t->plan, &memory, true);
+  for (int spanning = 0; spanning < 2; spanning++) {
+    BN_EACH (c, t->contests) {
+      if (!(*c)->open || ((*c)->span > 1) != spanning) continue;
+      bn_progress(t->device->reporter, "tuning", done++, open);
+      decide(t, *c);
+    }
+  }
+  bn_arena_free(frame_memory);
+  t->plan->timed_layers = open;
+}
+
+static double least_estimate(const entry *e) {
+  return e->tactics[best_estimate(e->tactics, e->contest->count)].estimate;
+}
+
+static double gain_of(const tuner *t, int index, int span) {
+  const entry *e = &t->places[index].spans[span];
+  if (span == 1) return e->forced ? FORCED_GAIN / 2 : 0;
+  if (e->forced) return FORCED_GAIN * span;
+  if (is_timed(t, index, e->contest) && !t->tuning->reproducible) return e->contest->gain;
+  double gain = -least_estimate(e);
+  for (int i = index; i < index + span; i++) gain += least_estimate(&t->places[i].spans[1]);
+  return gain;
+}
+
+static void choose_steps(tuner *t) {
+  double *best = BN_NEW(t->arena, double, t->group_count + 1);  // the most that the groups from here on can gain
+  int *spans = BN_NEW(t->arena, int, t->group_count);
+  for (int index = t->group_count - 1; index >= 0; index--) {
+    for (int span = 1; span <= BN_MAX_SPAN; span++) {
+      if (!t->places[index].spans[span].contest) continue;
+      const double total = gain_of(t, index, span) + best[index + span];
+      if (span > 1 && !(total > best[index])) continue;
+      best[index] = total;
+      spans[index] = span;
+    }
+  }
+  for (int index = 0; index < t->group_count; index += spans[index]) {
+    const entry *e = &t->places[index].spans[spans[index]];
+    BN_PUSH(t->plan->schedule->graph->arena, t->plan->steps,
+            (bn_step){t->groups + index, e->tactics[e->contest->winner]});
+  }
+}
+
+void bn_choose_tactics(const bn_device *device, bn_arena *trials, bn_plan *plan, const bn_tuning *tuning) {
+  const int count = plan->schedule->groups.count;
+  tuner t = {device,           tuning, trials, plan, plan->schedule->groups.items, count, BN_NEW(trials, place, count),
+             {.arena = trials}};
+  collect_offers(&t);
+  run_trials(&t);
+  choose_steps(&t);
+  BN_EACH (c, t.contests) {
+    if (tuning->kept && is_timed(&t, trial_place(*c), *c)) bn_cache_keep(device->cache, (*c)->key);
+  }
+}
