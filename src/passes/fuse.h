@@ -49,6 +49,6 @@ bn_node *bn_write_program(bn_fusion *fusion, bn_arena *arena, bn_node *root, bn_
 // Drops dead code, and sets each instruction's axes and phase.
 void bn_tidy_program(bn_arena *arena, bn_program *program);
 // Merges neighbouring axes, except across the start of axis `kept_apart`.
-void bn_merge_axes(bn_program *program, int kept_apart);
+void bn_merge_program_axes(bn_program *program, int kept_apart);
 // Axis i becomes the old axis order[i], or a new one of extent 1 where that is -1.
 void bn_reorder_axes(bn_program *program, const int *order, int rank);

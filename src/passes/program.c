@@ -402,7 +402,7 @@ static int follow_product(writer *w, bn_program *program) {
 static bool shape_epilogue(writer *w, bn_program *program) {
   const int first_column = w->reduced || w->axes.domain.rank > BN_MAX_RANK - 2 ? NONE : follow_product(w, program);
   if (first_column == NONE) return false;
-  bn_merge_axes(program, first_column);
+  bn_merge_program_axes(program, first_column);
   const int last = program->rank - 1;
   bn_dim n = program->extents[last];
   return n == bn_last_dim(w->anchor) &&
@@ -429,7 +429,7 @@ bn_node *bn_write_program(bn_fusion *fusion, bn_arena *arena, bn_node *root, bn_
   } while (w.again);
   if (w.obstacle) return w.obstacle;
   if (!program.rank) bn_reorder_axes(&program, (int[]){NONE}, 1);
-  if (!w.anchor) bn_merge_axes(&program, NONE);
+  if (!w.anchor) bn_merge_program_axes(&program, NONE);
   bn_tidy_program(w.graph->arena, &program);
   group->program = program;
   group->node = w.anchor;

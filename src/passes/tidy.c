@@ -66,7 +66,7 @@ static bool continues_outer_axis(const bn_program *program, int axis) {
   return true;
 }
 
-void bn_merge_axes(bn_program *program, int kept_apart) {
+void bn_merge_program_axes(bn_program *program, int kept_apart) {
   for (int axis = program->rank - 1; axis > 0; axis--) {
     if (axis == kept_apart || !continues_outer_axis(program, axis)) continue;
     int order[BN_MAX_RANK];
