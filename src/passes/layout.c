@@ -1,6 +1,9 @@
 // Moves permutations towards the outputs, where most meet their inverse. A convolution is channels-last between two
 // permutations, so this is what keeps a whole network channels-last.
+#include "passes/position.h"
 #include "passes/rewrite.h"
+
+enum { EPILOGUE_STEPS = 6 };
 
 // The order of a node's axes that walks memory forwards.
 typedef struct {
@@ -36,18 +39,58 @@ static bool find_layout(const bn_node *node, layout *found) {
   return shuffled;
 }
 
-// An operand that is stored in the node's own order outvotes a permutation that keeps rows dense.
+// Whether the node could be the end of a product's epilogue, which stores in the product's order.
+static bool ends_product(const bn_node *node, int steps) {
+  if (node->uses > 1 || !steps) return false;
+  bool ends = bn_is_product(node);
+  for (int i = 0; (bn_is_elementwise(node) || bn_is_relayout(node)) && i < node->input_count; i++) {
+    ends = ends || ends_product(node->inputs[i], steps - 1);
+  }
+  return ends;
+}
+
+// Operands vote for the order that they are stored in. A product counts most, so that a residual stream takes the
+// order of what is added to it; then a permutation that would break up rows; then an operand in the node's own order.
 static bool choose_layout(const bn_node *node, layout *chosen) {
-  bool has_plain = false, found = false;
+  int most = -1;
+  bool permutes = false;
   for (int i = 0; i < node->input_count; i++) {
     const bn_node *input = node->inputs[i];
     layout candidate;
-    has_plain |= input->kind != BN_VIEW && !input->constant;
-    if (!find_layout(input, &candidate) || (found && (chosen->moves_last || !candidate.moves_last))) continue;
-    *chosen = candidate;
-    found = true;
+    const bool shuffled = find_layout(input, &candidate);
+    if (input->constant || (input->kind == BN_VIEW && !shuffled)) continue;
+    const int votes = 4 * ends_product(input, EPILOGUE_STEPS) + (!shuffled ? 1 : candidate.moves_last ? 2 : 0);
+    if (votes <= most) continue;
+    most = votes;
+    permutes = shuffled;
+    if (shuffled) *chosen = candidate;
   }
-  return found && (chosen->moves_last || !has_plain);
+  return permutes;
+}
+
+// A chain of reshapes and views that only reorders its base is one permutation of a reshape, which can sink.
+static bn_node *as_permutation(bn_node *node) {
+  bn_node *base;
+  bn_affine at;
+  if (!bn_is_relayout(node->inputs[0]) || node->constant || !bn_locate(node, &base, &at)) return NULL;
+  bn_dim covered = bn_int(node->graph, 1), dims[BN_MAX_RANK];
+  int order[BN_MAX_RANK];
+  uint32_t placed = 0;
+  for (int place = node->rank - 1; place >= 0; place--) {
+    int next = -1, single = -1;
+    for (int axis = 0; axis < node->rank; axis++) {
+      if (placed >> axis & 1) continue;
+      if (bn_dim_is(node->dims[axis], 1)) single = axis;
+      if (at.strides[axis] == covered) next = axis;
+    }
+    if (next < 0) next = single;
+    if (next < 0) return NULL;
+    placed |= 1U << next;
+    order[next] = place;
+    dims[place] = node->dims[next];
+    covered = bn_dim_mul(covered, dims[place]);
+  }
+  return covered == base->count ? bn_permute(bn_reshape(base, node->rank, dims), order) : NULL;
 }
 
 static bn_node *sink_through_many(bn_node *node, const layout *to) {
@@ -94,6 +137,7 @@ static bn_node *sink_through_gather(bn_node *node, const layout *to) {
 
 static bn_node *rule(bn_node *node, const bn_node *old, void *user) {
   (void)old, (void)user;
+  if (bn_is_relayout(node)) return as_permutation(node);
   layout to;
   bn_node *sunk = NULL;
   if (bn_is_elementwise(node) || node->kind == BN_CONCAT) {

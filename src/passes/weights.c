@@ -105,6 +105,7 @@ static bn_node *merge(const family *siblings, bn_node *operand) {
   bn_arena *arena = operand->graph->arena;
   bn_nodes weights = {0}, biases = {0};
   bool has_bias = false;
+  operand->graph->dims.origin = siblings->members.items[0].product->origin;
   BN_EACH (member, siblings->members) {
     bn_node *b = member->product->inputs[1];
     BN_PUSH(arena, weights, b);
