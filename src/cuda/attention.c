@@ -1,0 +1,148 @@
+// Fused attention: on tensor cores for 16-bit heads of up to 256 elements, and in plain arithmetic for all else.
+#include <math.h>
+
+#include "cuda/program.h"
+
+typedef struct {
+  int warps_q, warps_k, warp_keys;
+} flash_settings;
+
+typedef struct {
+  bn_dim heads, queries, keys, key_size, value_size;  // `heads` counts those of the whole batch
+} attention_sizes;
+
+static attention_sizes sizes_of(const bn_group *group) {
+  const bn_dim *q = group->operands[0].dims, *v = group->operands[2].dims;
+  return (attention_sizes){bn_dim_mul(q[0], q[1]), q[2], v[2], q[3], v[3]};
+}
+
+static bool suits_tensor_cores(const bn_group *group) {
+  attention_sizes sizes = sizes_of(group);
+  return bn_is_half(group->operands[0].buffer->type) && bn_dim_is_constant(sizes.key_size) &&
+         bn_dim_is_constant(sizes.value_size) && BN_MIN(sizes.key_size->min, sizes.value_size->min) >= 1 &&
+         BN_MAX(sizes.key_size->min, sizes.value_size->min) <= 256;
+}
+
+static void define_attention(bn_cuda_kernel *kernel, const bn_group *group) {
+  static const char *const names[] = {"Q", "K", "V", "BIAS"};
+  attention_sizes sizes = sizes_of(group);
+  for (int i = 0; i < group->operand_count; i++) {
+    bn_cuda_define(kernel, names[i], bn_cuda_operand(kernel, &group->operands[i]));
+    for (int axis = 0; axis < 4; axis++)
+      bn_cuda_define_dim(kernel, bn_format(kernel->arena, "%s_PITCH_%d", names[i], axis),
+                         group->operands[i].at.strides[axis]);
+  }
+  bn_instruction scale = {.type = BURNISH_FLOAT32, .real = group->node->with.scale};
+  bn_cuda_define(kernel, "SCALE", bn_format(kernel->arena, "(float)%s", bn_literal_source(kernel->arena, &scale)));
+  bn_cuda_define(kernel, "Element", bn_cuda_type(group->operands[0].buffer->type));
+  bn_cuda_define(kernel, "RESULT", bn_cuda_buffer(kernel, group->result));
+  bn_cuda_define_int(kernel, "ZERO_IF_UNDEFINED", group->node->with.zero_if_undefined);
+  bn_cuda_define_dim(kernel, "HEADS", group->operands[0].dims[1]);
+  bn_cuda_define_dim(kernel, "QUERIES", sizes.queries);
+  bn_cuda_define_dim(kernel, "KEYS", sizes.keys);
+  bn_cuda_define_dim(kernel, "KEY_SIZE", sizes.key_size);
+  bn_cuda_define_dim(kernel, "VALUE_SIZE", sizes.value_size);
+  bn_cuda_include(kernel, bn_softmax_template);
+}
+
+// ---- Tensor cores
+
+static int padded(bn_dim size) { return (int)BN_ROUND_UP(size->min, 16); }
+
+static int flash_shared_bytes(const attention_sizes *sizes, const flash_settings *settings) {
+  int key_pitch = 2 * padded(sizes->key_size) + 16, value_pitch = 2 * padded(sizes->value_size) + 16;
+  int keys = settings->warps_k * settings->warp_keys, queries = 16 * settings->warps_q;
+  int operands = queries * key_pitch + (sizes->keys->max <= keys ? 1 : 2) * keys * (key_pitch + value_pitch);
+  return BN_MAX(operands, settings->warps_k * queries * (padded(sizes->value_size) + 8) * 4);
+}
+
+static int flash_registers(const bn_group *group, const flash_settings *settings) {
+  return 48 + padded(sizes_of(group).value_size) / 2 + settings->warp_keys / 2 * (group->operand_count > 3 ? 2 : 1);
+}
+
+static void write_flash(bn_cuda_kernel *kernel, const bn_group *group, const void *chosen) {
+  const flash_settings *settings = chosen;
+  attention_sizes sizes = sizes_of(group);
+  const bn_affine *bias = &group->operands[3].at;
+  bool aligned = true;
+  for (int i = 0; i < 3; i++) aligned = aligned && bn_affine_alignment(&group->operands[i].at, 3, 8) == 8;
+  bool paired_bias = group->operand_count > 3 && bn_dim_is(bias->strides[3], 1) &&
+                     bn_affine_alignment(bias, 3, bn_power_dividing(sizes.keys, 2)) == 2;
+  kernel->threads = 32 * settings->warps_q * settings->warps_k;
+  kernel->blocks = bn_dim_mul(sizes.heads, bn_dim_ceil_div(sizes.queries, 16 * settings->warps_q));
+  kernel->shared = flash_shared_bytes(&sizes, settings);
+  bn_cuda_include(kernel, bn_warp_template);
+  bn_cuda_define_int(kernel, "RESIDENT", flash_registers(group, settings) <= 128 ? 512 / kernel->threads : 1);
+  bn_cuda_define_int(kernel, "WARPS_Q", settings->warps_q);
+  bn_cuda_define_int(kernel, "WARPS_K", settings->warps_k);
+  bn_cuda_define_int(kernel, "WARP_KEYS", settings->warp_keys);
+  bn_cuda_define_int(kernel, "ONE_STEP", sizes.keys->max <= settings->warps_k * settings->warp_keys);
+  bn_cuda_define_int(kernel, "ALIGNED", aligned);
+  bn_cuda_define_int(kernel, "BIAS_LANES", paired_bias ? 2 : 1);
+  bn_cuda_define_int(kernel, "RESULT_LANES", bn_power_dividing(sizes.value_size, 8));
+  define_attention(kernel, group);
+  bn_cuda_include(kernel, bn_flash_template);
+  bn_cuda_include(kernel, bn_attention_template);
+}
+
+static double flash_estimate(const bn_cuda *cuda, const bn_group *group, const flash_settings *settings) {
+  attention_sizes sizes = sizes_of(group);
+  double keys = (double)sizes.keys->typical, width = padded(sizes.key_size) + padded(sizes.value_size);
+  double warps = settings->warps_q * settings->warps_k, steps = ceil(keys / settings->warps_k / settings->warp_keys);
+  double blocks = (double)sizes.heads->typical * ceil((double)sizes.queries->typical / 16 / settings->warps_q);
+  double per_processor = ceil(blocks / cuda->processors);
+  double resident = fmax(1, floor(fmin(cuda->shared_limit / (flash_shared_bytes(&sizes, settings) + 1024.0),
+                                       2048.0 / warps / flash_registers(group, settings))));
+  // Cycles of one warp, and of a block's copies.
+  double attending = steps * (settings->warp_keys * (width / 14 + 6) + 80) + 150, copying = keys * width * 2 / 40;
+  double busy = per_processor * fmax(attending * warps / 4, copying);
+  double waiting = ceil(per_processor / resident) * (900 + 300 * steps + attending * 1.5 + copying / fmax(1, steps));
+  return 1 + (fmax(busy, waiting) + 0.4 * fmin(busy, waiting)) / 1750;
+}
+
+static void offer_flash(const bn_cuda *cuda, const bn_group *group, int count, bn_offers *offers) {
+  (void)count;
+  static const int warps[][2] = {{1, 4}, {1, 8}, {2, 2}, {2, 4}, {4, 1}, {4, 2}, {7, 1}, {8, 1}};
+  if (group->kind != BN_ATTENTION_GROUP || !suits_tensor_cores(group)) return;
+  attention_sizes sizes = sizes_of(group);
+  int first = offers->list.count;
+  for (int i = 0; i < BN_COUNT(warps); i++)
+    for (int warp_keys = 16; warp_keys <= 128; warp_keys *= 2) {
+      flash_settings settings = {warps[i][0], warps[i][1], warp_keys};
+      if (flash_shared_bytes(&sizes, &settings) > cuda->shared_limit || flash_registers(group, &settings) > 232)
+        continue;
+      bn_cuda_offer(offers, &settings, sizeof settings, flash_estimate(cuda, group, &settings), "flash w%dx%d k%d",
+                    settings.warps_q, settings.warps_k, warp_keys)
+          ->rounding = warp_keys + settings.warps_k;
+    }
+  bn_cuda_shortlist(cuda, offers, first, 6);
+}
+
+const bn_family bn_attention_family = {offer_flash, write_flash};
+
+// ---- Plain arithmetic
+
+static void write_plain(bn_cuda_kernel *kernel, const bn_group *group, const void *settings) {
+  attention_sizes sizes = sizes_of(group);
+  int warp_queries = *(const int *)settings, pieces = (int)BN_MIN(4, BN_CEIL_DIV(sizes.value_size->max, 32));
+  kernel->threads = 128;
+  kernel->blocks = bn_dim_mul(sizes.heads, bn_dim_mul(bn_dim_ceil_div(sizes.queries, 4 * warp_queries),
+                                                      bn_dim_ceil_div(sizes.value_size, 32 * pieces)));
+  bn_cuda_define_int(kernel, "WARP_QUERIES", warp_queries);
+  bn_cuda_define_int(kernel, "PIECES", pieces);
+  define_attention(kernel, group);
+  bn_cuda_include(kernel, bn_attention_plain_template);
+}
+
+static void offer_plain(const bn_cuda *cuda, const bn_group *group, int count, bn_offers *offers) {
+  (void)count;
+  if (group->kind != BN_ATTENTION_GROUP || suits_tensor_cores(group)) return;
+  attention_sizes sizes = sizes_of(group);
+  for (int queries = 2; queries <= 8; queries *= 4) {
+    double blocks = (double)(sizes.heads->typical * BN_CEIL_DIV(sizes.queries->typical, 4 * queries));
+    double microseconds = ceil(blocks / (4 * cuda->processors)) * (double)sizes.keys->typical * (queries + 4) / 100;
+    bn_cuda_offer(offers, &queries, sizeof queries, 2 + microseconds, "attention q%d", queries);
+  }
+}
+
+const bn_family bn_plain_attention_family = {offer_plain, write_plain};

@@ -1,0 +1,223 @@
+#include "cuda/product.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+static void add_axis(bn_axes *axes, bn_dim dim, bn_dim stride) {
+  if (bn_dim_is(dim, 1)) return;
+  int last = axes->rank - 1;
+  if (last >= 0 && axes->strides[last] == bn_dim_mul(dim, stride)) {
+    axes->dims[last] = bn_dim_mul(axes->dims[last], dim);
+    axes->strides[last] = stride;
+  } else {
+    axes->dims[axes->rank] = dim;
+    axes->strides[axes->rank++] = stride;
+  }
+}
+
+static void describe_dot(bn_product *product) {
+  const bn_operand *a = product->a, *b = product->b;
+  bn_dims *dims = a->dims[0]->owner;
+  // Trailing batch axes along which b repeats are more rows.
+  int batch_rank = b->rank - 2;
+  while (batch_rank && bn_dim_is(b->at.strides[batch_rank - 1], 0)) batch_rank--;
+  for (int axis = 0; axis < a->rank - 1; axis++) {
+    add_axis(axis < batch_rank ? &product->a_batches : &product->a_rows, a->dims[axis], a->at.strides[axis]);
+    if (axis < batch_rank) add_axis(&product->b_batches, a->dims[axis], b->at.strides[axis]);
+  }
+  product->batches = bn_dim_product(dims, a->dims, batch_rank);
+  product->rows = bn_dim_product(dims, a->dims + batch_rank, a->rank - 1 - batch_rank);
+  product->columns = b->dims[b->rank - 1];
+  product->depth = a->dims[a->rank - 1];
+  product->b_column_stride = b->at.strides[b->rank - 1];
+  product->b_depth_stride = b->at.strides[b->rank - 2];
+  for (int i = 0; i < 2; i++) product->taps[i] = bn_dim_of(dims, 1), product->b_tap_strides[i] = bn_dim_of(dims, 0);
+}
+
+static void describe_conv(bn_product *product) {
+  const bn_node *node = product->group->node;
+  const bn_operand *weights = product->b;
+  bn_dims *dims = node->dims[0]->owner;
+  product->batches = bn_dim_of(dims, node->with.window.groups);
+  product->rows = bn_dim_product(dims, node->dims, 3);
+  product->columns = bn_dim_div(node->dims[3], product->batches);
+  product->depth = weights->dims[3];
+  product->b_column_stride = weights->at.strides[0];
+  product->b_depth_stride = weights->at.strides[3];
+  for (int i = 0; i < 2; i++)
+    product->taps[i] = weights->dims[1 + i], product->b_tap_strides[i] = weights->at.strides[1 + i];
+  add_axis(&product->a_batches, product->batches, product->depth);
+  add_axis(&product->b_batches, product->batches, bn_dim_mul(product->columns, product->b_column_stride));
+}
+
+bool bn_describe_product(const bn_cuda *cuda, const bn_group *group, bn_product *product) {
+  if (group->kind != BN_DOT_GROUP && group->kind != BN_CONV_GROUP) return false;
+  bn_dtype type = group->operands[0].buffer->type;
+  *product = (bn_product){group,
+                          &group->operands[0],
+                          &group->operands[1],
+                          .is_conv = group->kind == BN_CONV_GROUP,
+                          .tf32 = cuda->tf32 && type == BURNISH_FLOAT32,
+                          .chunk = (int)(16 / burnish_dtype_size(type))};
+  (product->is_conv ? describe_conv : describe_dot)(product);
+  return true;
+}
+
+bool bn_rows_are_aligned(const bn_product *product) {
+  int chunk = product->chunk;
+  return bn_affine_alignment(&product->a->at, product->a->rank - 1, chunk) == chunk &&
+         (!product->is_conv || bn_dim_is(product->batches, 1) || bn_power_dividing(product->depth, chunk) == chunk);
+}
+
+bool bn_is_depthwise(const bn_product *product) {
+  if (!product->is_conv || !product->b->packed || !bn_dim_is(product->depth, 1) || !bn_dim_is(product->columns, 1))
+    return false;
+  // Its kernel unrolls the whole window.
+  const bn_window *window = &product->group->node->with.window;
+  for (int i = 0; i < 2; i++)
+    if (product->taps[i]->min < 1 || product->taps[i]->min * window->dilation[i] > 128 || window->stride[i] > 16)
+      return false;
+  return product->taps[0]->min * product->taps[1]->min <= 81;
+}
+
+int bn_column_run(const bn_product *product, int width) {
+  int run = !product->b->packed ? 2 : burnish_dtype_size(product->group->result->type) > 2 ? 4 : 8;
+  while (run > 2 && (width % (4 * run) || product->columns->multiple % run)) run /= 2;
+  return run;
+}
+
+// ---- Packing
+
+typedef struct {
+  const bn_product *product;
+  bn_pool *pool;
+  int run;
+  int64_t tap_pitch, blocks, packed_columns;
+  char *packed;
+  const char *source;
+} packing;
+
+// Tensor cores give a thread two neighbouring columns of every eight. Reordering the weights turns those into runs.
+static int64_t column_at(int64_t place, int run) {
+  int64_t within = place % (4 * run);
+  return place - within + within % 8 / 2 * run + within / 8 * 2 + within % 2;
+}
+
+static void copy_chunk(char *to, const char *from, int64_t stride, int count, const bn_product *product) {
+  for (int i = 0; i < count && product->chunk == 8; i++) memcpy(to + 2 * i, from + 2 * i * stride, 2);
+  for (int i = 0; i < count && product->chunk == 4; i++) {
+    uint32_t bits;
+    memcpy(&bits, from + 4 * i * stride, 4);
+    // The tensor cores would truncate.
+    if (product->tf32 && (bits & 0x7f800000) != 0x7f800000) bits = (bits + 0x1000) & ~0x1fffu;
+    memcpy(to + 4 * i, &bits, 4);
+  }
+}
+
+static void pack_block(void *argument, int64_t index, int thread) {
+  (void)thread;
+  const packing *job = argument;
+  const bn_product *product = job->product;
+  int64_t columns = product->columns->min, width = product->taps[1]->min, size = 16 / product->chunk;
+  char *block = job->packed + index * job->packed_columns * BN_BLOCK_BYTES;
+  memset(block, 0, job->packed_columns * BN_BLOCK_BYTES);
+  for (int chunk = 0; chunk < 8; chunk++) {
+    int64_t k = (index % job->blocks * 8 + chunk) * product->chunk, tap = k / job->tap_pitch,
+            depth = k % job->tap_pitch;
+    int count = (int)BN_MIN(product->chunk, product->depth->min - depth);
+    if (count <= 0 || tap >= product->taps[0]->min * width) continue;
+    int64_t start = product->b->at.offset->min + tap / width * product->b_tap_strides[0]->min +
+                    tap % width * product->b_tap_strides[1]->min + depth * product->b_depth_stride->min;
+    for (int64_t place = 0; place < job->packed_columns; place++) {
+      int64_t column = column_at(place, job->run);
+      if (column >= columns) continue;
+      int64_t at = start + (index / job->blocks * columns + column) * product->b_column_stride->min;
+      copy_chunk(block + place * BN_BLOCK_BYTES + (chunk ^ place % 8) * 16, job->source + at * size,
+                 product->b_depth_stride->min, count, product);
+    }
+  }
+}
+
+static void pack(void *packed, const void *source, const bn_operand *operand, const void *user) {
+  (void)operand;
+  packing job = *(const packing *)user;
+  job.packed = packed, job.source = source;
+  int64_t blocks = job.product->batches->min * job.blocks;
+  bn_parallel(job.pool, blocks, pack_block, &job);
+  memset(job.packed + blocks * job.packed_columns * BN_BLOCK_BYTES, 0, (size_t)BN_WIDEST_TILE * BN_BLOCK_BYTES);
+}
+
+void bn_pack_product_weights(bn_cuda_kernel *kernel, const bn_product *product, int run, int tap_multiple) {
+  int64_t block = 8 * product->chunk, taps = product->taps[0]->min * product->taps[1]->min;
+  packing job = {product, kernel->cuda->pool, run, BN_ROUND_UP(product->depth->min, taps > 1 ? tap_multiple : block)};
+  job.blocks = BN_CEIL_DIV(taps * job.tap_pitch, block);
+  job.packed_columns = BN_ROUND_UP(product->columns->min, 4 * run);
+  // A last tile may reach past the columns. What it then reads gives results that nothing stores.
+  size_t size = (product->batches->min * job.blocks * job.packed_columns + BN_WIDEST_TILE) * BN_BLOCK_BYTES;
+  const char *layout =
+      bn_format(kernel->arena, "swizzled blocks, %" PRId64 " groups, runs of %d, taps of %" PRId64 "%s",
+                product->batches->min, run, job.tap_pitch, product->tf32 ? ", tf32" : "");
+  const void *memory = bn_weights_packed(kernel->weights, kernel->arena, product->b, layout, size, pack, &job);
+  bn_cuda_define(kernel, "WEIGHTS", bn_cuda_packed(kernel, memory, size));
+  bn_cuda_define_int(kernel, "PACKED_COLUMNS", job.packed_columns);
+  if (size > INT32_MAX / 2) kernel->index_type = "i64";
+}
+
+// ---- Writing
+
+void bn_write_offsets(bn_cuda_kernel *kernel, const char *name, const bn_axes *axes) {
+  bn_append(&kernel->body, "INLINE Index %s(const Args &p, Index at) {\n  Index offset = 0;\n", name);
+  for (int axis = axes->rank - 1; axis >= 0; axis--) {
+    const char *stride = bn_cuda_dim(kernel, axes->strides[axis]),
+               *dim = axis ? bn_cuda_dim(kernel, axes->dims[axis]) : NULL;
+    if (axis)
+      bn_append(&kernel->body, "  offset += modulo(at, %s) * %s, at = over(at, %s);\n", dim, stride, dim);
+    else
+      bn_append(&kernel->body, "  offset += at * %s;\n", stride);
+  }
+  bn_append(&kernel->body, "  return offset;\n}\n");
+}
+
+static void define_pair(bn_cuda_kernel *kernel, const char *name, const bn_dim *values) {
+  for (int i = 0; i < 2; i++) bn_cuda_define_dim(kernel, bn_format(kernel->arena, "%s_%c", name, "HW"[i]), values[i]);
+}
+
+void bn_define_window(bn_cuda_kernel *kernel, const bn_window *window, const bn_dim *results, const bn_dim *taps) {
+  bn_dims *dims = taps[0]->owner;
+  define_pair(kernel, "OUTPUT", results);
+  define_pair(kernel, "TAPS", taps);
+  define_pair(kernel, "BEFORE", window->before);
+  define_pair(kernel, "STRIDE", (bn_dim[]){bn_dim_of(dims, window->stride[0]), bn_dim_of(dims, window->stride[1])});
+  define_pair(kernel, "DILATION",
+              (bn_dim[]){bn_dim_of(dims, window->dilation[0]), bn_dim_of(dims, window->dilation[1])});
+}
+
+void bn_define_conv(bn_cuda_kernel *kernel, const bn_product *product) {
+  const bn_node *node = product->group->node;
+  bn_define_window(kernel, &node->with.window, node->dims + 1, product->taps);
+  define_pair(kernel, "INPUT", product->a->dims + 1);
+  define_pair(kernel, "PITCH", product->a->at.strides + 1);
+  bn_cuda_define_dim(kernel, "PITCH_N", product->a->at.strides[0]);
+}
+
+void bn_write_tile(bn_cuda_kernel *kernel, const bn_product *product, const bn_tile *tile) {
+  const bn_program *epilogue = &product->group->program;
+  int lanes = bn_power_dividing(product->columns, tile->run);
+  int part_registers = BN_MAX(1, bn_fetched_bytes(epilogue) * tile->run / 4);
+  int ahead = BN_MAX(2, tile->spare_registers / part_registers / 2 * 2);
+  bn_cuda_define(kernel, "Element", bn_cuda_type(product->a->buffer->type));
+  bn_cuda_define_dim(kernel, "ROWS", product->rows);
+  bn_cuda_define_dim(kernel, "COLUMNS", product->columns);
+  bn_cuda_define_int(kernel, "IS_CONV", product->is_conv);
+  bn_cuda_define_int(kernel, "TILE_N", tile->tile_columns);
+  bn_cuda_define_int(kernel, "WHOLE_ROWS", product->rows->multiple % tile->covered_rows == 0);
+  bn_cuda_define_int(kernel, "WHOLE_COLUMNS", product->columns->multiple % tile->tile_columns == 0);
+  bn_cuda_define_int(kernel, "ROW_BLOCKS", tile->row_blocks);
+  bn_cuda_define_int(kernel, "WIDTH", tile->width);
+  bn_cuda_define_int(kernel, "RUN", tile->run);
+  bn_cuda_define_int(kernel, "LANES", lanes);
+  bn_cuda_define_int(kernel, "PARTS", tile->parts);
+  bn_cuda_define_int(kernel, "AHEAD", BN_MIN(ahead, tile->parts));
+  bn_emit_stages(kernel, product->group, "Epilogue", lanes, false);
+  bn_cuda_include(kernel, bn_tile_template);
+}
