@@ -118,7 +118,7 @@ static void offer_flash(const bn_cuda *cuda, const bn_group *group, int count, b
   bn_cuda_shortlist(cuda, offers, first, 6);
 }
 
-const bn_family bn_attention_family = {offer_flash, write_flash};
+const bn_family bn_cuda_attention_family = {offer_flash, write_flash};
 
 // ---- Plain arithmetic
 
@@ -145,4 +145,4 @@ static void offer_plain(const bn_cuda *cuda, const bn_group *group, int count, b
   }
 }
 
-const bn_family bn_plain_attention_family = {offer_plain, write_plain};
+const bn_family bn_cuda_plain_attention_family = {offer_plain, write_plain};

@@ -81,7 +81,7 @@ static void offer_depthwise(const bn_cuda *cuda, const bn_group *group, int coun
   (void)count;
   static const int patches[][2] = {{1, 1}, {1, 2}, {2, 2}, {1, 4}, {2, 4}, {4, 4}, {1, 7}, {2, 7}};
   bn_product product;
-  if (!bn_describe_product(cuda, group, &product) || !bn_is_depthwise(&product)) return;
+  if (!bn_describe_product(cuda, group, &product) || !bn_suits_depthwise(&product)) return;
   int first = offers->list.count;
   for (int lanes = bn_affine_alignment(&product.a->at, 3, bn_power_dividing(product.batches, product.chunk)); lanes;
        lanes /= 2)
@@ -90,4 +90,4 @@ static void offer_depthwise(const bn_cuda *cuda, const bn_group *group, int coun
   bn_cuda_shortlist(cuda, offers, first, 4);
 }
 
-const bn_family bn_depthwise_family = {offer_depthwise, write_depthwise};
+const bn_family bn_cuda_depthwise_family = {offer_depthwise, write_depthwise};

@@ -317,4 +317,4 @@ static void offer_loops(const bn_cuda *cuda, const bn_group *group, int count, b
   bn_cuda_shortlist(cuda, offers, first, group->program.reduced ? 4 : 2);
 }
 
-const bn_family bn_loop_family = {offer_loops, write_loop};
+const bn_family bn_cuda_loop_family = {offer_loops, write_loop};

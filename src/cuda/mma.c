@@ -199,10 +199,10 @@ static bool can_be_prologue(const bn_group *groups, const bn_product *product) {
 static void offer_mma(const bn_cuda *cuda, const bn_group *groups, int count, bn_offers *offers) {
   bn_product product;
   if (bn_describe_product(cuda, groups, &product)) {
-    if (!bn_is_depthwise(&product)) offer_shapes(cuda, &product, NULL, offers);
+    if (!bn_suits_depthwise(&product)) offer_shapes(cuda, &product, NULL, offers);
   } else if (count > 1 && bn_describe_product(cuda, &groups[1], &product) && can_be_prologue(groups, &product)) {
     offer_shapes(cuda, &product, groups, offers);
   }
 }
 
-const bn_family bn_mma_family = {offer_mma, write_mma};
+const bn_family bn_cuda_mma_family = {offer_mma, write_mma};

@@ -69,7 +69,7 @@ bool bn_rows_are_aligned(const bn_product *product) {
          (!product->is_conv || bn_dim_is(product->batches, 1) || bn_power_dividing(product->depth, chunk) == chunk);
 }
 
-bool bn_is_depthwise(const bn_product *product) {
+bool bn_suits_depthwise(const bn_product *product) {
   if (!product->is_conv || !product->b->packed || !bn_dim_is(product->depth, 1) || !bn_dim_is(product->columns, 1))
     return false;
   // Its kernel unrolls the whole window.

@@ -28,7 +28,7 @@ bool bn_describe_product(const bn_cuda *cuda, const bn_group *group, bn_product 
 // Whether every chunk of a's depth starts on 16 bytes.
 bool bn_rows_are_aligned(const bn_product *product);
 // Whether each output channel of a convolution reads one input channel.
-bool bn_is_depthwise(const bn_product *product);
+bool bn_suits_depthwise(const bn_product *product);
 
 // The longest run, 2 to 8, of neighbouring columns that each thread can hold of a tile `width` columns wide.
 int bn_column_run(const bn_product *product, int width);

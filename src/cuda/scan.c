@@ -30,4 +30,4 @@ static void write_scan(bn_cuda_kernel *kernel, const bn_group *group, const void
   bn_cuda_include(kernel, bn_scan_template);
 }
 
-const bn_family bn_scan_family = {offer_scan, write_scan};
+const bn_family bn_cuda_scan_family = {offer_scan, write_scan};

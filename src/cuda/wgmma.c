@@ -260,4 +260,4 @@ static void offer_wgmma(const bn_cuda *cuda, const bn_group *group, int count, b
   bn_cuda_shortlist(cuda, offers, first, 6);
 }
 
-const bn_family bn_wgmma_family = {offer_wgmma, write_wgmma};
+const bn_family bn_cuda_wgmma_family = {offer_wgmma, write_wgmma};
