@@ -115,18 +115,6 @@ bn_node *bn_reduce(bn_function function, bn_node *x, uint32_t axes) {
   return bn_reshape(bn_intern(x->graph, &reduce), x->rank, kept);
 }
 
-bn_node *bn_scan(bn_function function, bn_node *x, int axis) {
-  BN_ASSERT(axis >= 0 && axis < x->rank);
-  if (x->type == BURNISH_BOOL) return bn_cast(bn_scan(function, bn_cast(x, BURNISH_INT64), axis), BURNISH_BOOL);
-  return bn_intern(x->graph, &(bn_node){.kind = BN_SCAN,
-                                        .type = x->type,
-                                        .rank = x->rank,
-                                        .dims = x->dims,
-                                        .input_count = 1,
-                                        .inputs = &x,
-                                        .with = {.axis = axis, .function = function}});
-}
-
 // Other types are multiplied and summed by loops, which keeps them exact.
 static bool has_product_kernels(bn_dtype type) { return type == BURNISH_FLOAT32 || bn_is_half(type); }
 

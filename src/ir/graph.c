@@ -57,6 +57,7 @@ static fingerprint fingerprint_of(const bn_node *node) {
                              window->dilation[1],
                              window->groups,
                              with->zero_if_undefined,
+                             with->descending,
                              with->operand_type};
   add_bytes(&print, numbers, sizeof numbers);
   add_dims(&print, node->dims, node->rank);

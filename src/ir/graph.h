@@ -9,11 +9,12 @@
 
 #define BN_MAX_RANK BURNISH_MAX_RANK
 
-#define BN_PRIMITIVES(X) \
-  X(INPUT)               \
-  X(CONST)               \
-  X(DIM)                 \
-  X(IOTA) X(RESHAPE) X(VIEW) X(PAD) X(CONCAT) X(GATHER) X(MAP) X(CAST) X(REDUCE) X(SCAN) X(DOT) X(CONV) X(ATTENTION)
+// clang-format off
+#define BN_PRIMITIVES(X)                                   \
+  X(INPUT) X(CONST) X(DIM) X(IOTA)                         \
+  X(RESHAPE) X(VIEW) X(PAD) X(CONCAT) X(GATHER) X(SCATTER) \
+  X(MAP) X(CAST) X(REDUCE) X(SCAN) X(SORT) X(DOT) X(CONV) X(ATTENTION)
+// clang-format on
 #define BN_PRIMITIVE_ID(name) BN_##name,
 typedef enum { BN_PRIMITIVES(BN_PRIMITIVE_ID) } bn_primitive;
 
@@ -37,11 +38,12 @@ typedef struct {
 // What a primitive needs besides its inputs. Fields that it does not use are zero.
 typedef struct {
   int index;                 // INPUT: which. MAP: tells otherwise equal copies apart
-  int axis, axis_count;      // CONCAT, SCAN: the axis. REDUCE: a run of axes
-  bn_function function;      // MAP, REDUCE, SCAN
+  int axis, axis_count;      // CONCAT: the axis. REDUCE: a run of axes
+  bn_function function;      // MAP, REDUCE, SCAN, SCATTER
   const void *data;          // CONST: may be unaligned
   const char *weight;        // CONST: the weight's name; NULL for a literal
-  bn_dim value;              // DIM
+  bn_dim value;              // DIM. SORT: how many are wanted
+  bool descending;           // SORT
   const bn_view_axis *axes;  // VIEW: one for each axis of the result
   const bn_dim *starts;      // VIEW: where it starts on each axis of the source. PAD: the padding before each axis
   const int *sources;        // GATHER: see bn_gather
@@ -126,6 +128,12 @@ bn_node *bn_concat(int count, bn_node *const *parts, int axis);
 // The indices are integers, broadcast to `dims`. A negative one counts from the end; one out of range is a run-time
 // error.
 bn_node *bn_gather(bn_node *x, int rank, const bn_dim *dims, const int *sources, bn_node *const *indices);
+// A copy of `x` in which, for each j in rising order, the element at indices[..., j, ...] along `axis` is combined
+// with updates[..., j, ...] by ADD, MUL, MAX or MIN, or replaced by it for COPY. The updates have x's dims on the other
+// axes, and the indices broadcast to them and are checked as a gather's are.
+bn_node *bn_scatter(bn_function function, bn_node *x, bn_node *indices, bn_node *updates, int axis);
+// The same with nothing to start from, for `places` that list every place along the axis once. It is faster.
+bn_node *bn_rearrange(bn_node *places, bn_node *updates, int axis);
 
 // ---- Arithmetic. Reals of 16 bits are computed and summed in float32; only a cast is sure to round.
 
@@ -140,6 +148,9 @@ bn_node *bn_cast(bn_node *x, bn_dtype type);
 bn_node *bn_reduce(bn_function function, bn_node *x, uint32_t axes);
 // The inclusive running ADD or MUL.
 bn_node *bn_scan(bn_function function, bn_node *x, int axis);
+// The int64 places along `axis` of the first `count` elements in sorted order. Equal ones keep their order, and NaN
+// counts as the largest.
+bn_node *bn_sort(bn_node *x, int axis, bn_dim count, bool descending);
 // [..., m, k] times [..., k, n], both of rank 2 or more and of any one numeric type. The leading axes broadcast.
 bn_node *bn_dot(bn_node *a, bn_node *b);
 // Channels last: x is [n, h, w, c], weights are [o, kh, kw, c / groups], and the result is [n, size[0], size[1], o].

@@ -96,6 +96,12 @@ typedef enum {
   BN_CONV_GROUP,       // x and weights as for bn_conv, then the epilogue. node->with.window and node->dims apply
   BN_ATTENTION_GROUP,  // q, k, v and perhaps a float32 bias, as for bn_attention; node->with applies. No program
   BN_SCAN_GROUP,       // a dense x [outer, length, inner] of the result's type, scanned along axis 1. No program
+  // A dense x [outer, length, inner]; the result has that shape, and only the first with.value places of each line
+  // need be written. No program.
+  BN_SORT_GROUP,
+  // Strided int64 indices and updates [outer, m, inner], then x [outer, n, inner] unless it is bn_rearrange. The
+  // updates and x have the result's type. A bad index is a fault, as for a CHECK. No program.
+  BN_SCATTER_GROUP,
 } bn_group_kind;
 
 typedef struct {

@@ -57,7 +57,7 @@ static void place_ports(bn_fusion *fusion) {
   }
 }
 
-static bool has_own_kernel(const bn_node *node) { return node->kind == BN_ATTENTION || node->kind == BN_SCAN; }
+static bool has_own_kernel(const bn_node *node) { return node->kind == BN_ATTENTION || bn_works_on_lines(node); }
 
 static void place_operands(bn_fusion *fusion, const bn_nodes *live) {
   BN_EACH (each, *live) {
@@ -76,13 +76,6 @@ static void place_operands(bn_fusion *fusion, const bn_nodes *live) {
 
 static bn_operand operand_of(bn_fusion *fusion, const bn_node *user, int input) {
   bn_node *node = user->inputs[input], *base;
-  if (user->kind == BN_SCAN) {
-    bn_dims *dims = &fusion->graph->dims;
-    const int axis = user->with.axis;
-    node = bn_reshape(node, 3,
-                      (bn_dim[]){bn_dim_product(dims, node->dims, axis), node->dims[axis],
-                                 bn_dim_product(dims, node->dims + axis + 1, node->rank - axis - 1)});
-  }
   bn_dtype type;
   bn_operand operand = {.rank = node->rank, .dims = node->dims};
   BN_ASSERT(bn_is_read_strided(user, input, &type) && bn_locate(node, &base, &operand.at));
@@ -130,6 +123,8 @@ static bn_group_kind kind_of(const bn_node *anchor) {
     case BN_CONV: return BN_CONV_GROUP;
     case BN_ATTENTION: return BN_ATTENTION_GROUP;
     case BN_SCAN: return BN_SCAN_GROUP;
+    case BN_SORT: return BN_SORT_GROUP;
+    case BN_SCATTER: return BN_SCATTER_GROUP;
     default: return BN_LOOP_GROUP;
   }
 }

@@ -19,7 +19,7 @@ bool bn_is_folded(const bn_node *node) {
 
 bool bn_is_read_strided(const bn_node *node, int input, bn_dtype *type) {
   const bool is_bias = node->kind == BN_ATTENTION && input == 3;
-  *type = is_bias || node->kind == BN_SCAN ? node->inputs[input]->type : node->with.operand_type;
+  *type = is_bias || bn_works_on_lines(node) ? node->inputs[input]->type : node->with.operand_type;
   return *type || (node->kind == BN_GATHER && input == 0);
 }
 
@@ -53,8 +53,8 @@ static bool is_dense_along(const bn_node *operand, const bn_affine *at, int axis
 
 static bool suits_kernels(const bn_node *user, int input, const bn_node *base, const bn_affine *at) {
   const bn_node *operand = user->inputs[input];
-  if (user->kind == BN_GATHER) return true;
-  if (user->kind == BN_SCAN) return operand == base || (operand->kind == BN_RESHAPE && operand->inputs[0] == base);
+  if (user->kind == BN_GATHER || user->kind == BN_SCATTER) return true;
+  if (bn_works_on_lines(user)) return operand == base || (operand->kind == BN_RESHAPE && operand->inputs[0] == base);
   for (int axis = 0; axis < operand->rank; axis++) {
     if (!bn_dim_at_most(bn_int(user->graph, 0), at->strides[axis])) return false;
   }
@@ -125,7 +125,8 @@ static bn_node *rule(bn_node *node, const bn_node *old, void *user) {
   node = node->kind == BN_CONCAT
              ? concat_in_stages(node->graph->arena, node->input_count, node->inputs, node->with.axis)
              : with_legal_operands(all, node);
-  if (node->kind == BN_SCAN || all->is_result[old->id]) promise(all, bn_past_reshape(node), node->type);
+  if (bn_works_on_lines(bn_past_reshape(node)) || all->is_result[old->id])
+    promise(all, bn_past_reshape(node), node->type);
   return node;
 }
 

@@ -137,21 +137,80 @@ void bn_enter_view(const bn_domain *domain, bn_position *position, const bn_node
   *position = entered;
 }
 
-bool bn_locate(bn_node *node, bn_node **base, bn_affine *at) {
-  bn_graph *graph = node->graph;
-  bn_domain domain = {node->rank};
-  bn_position position = {node->rank};
-  for (int axis = 0; axis < node->rank; axis++) domain.extents[axis] = position.shape[axis] = node->dims[axis];
+static void insert_axis(bn_walk *walk, int place, bn_dim extent, int axis_of_tensor, bn_dim step, bool reduced) {
+  for (int axis = walk->domain.rank++; axis > place; axis--) {
+    walk->domain.extents[axis] = walk->domain.extents[axis - 1];
+    walk->along[axis] = walk->along[axis - 1];
+    walk->step[axis] = walk->step[axis - 1];
+  }
+  walk->domain.extents[place] = extent;
+  walk->along[place] = axis_of_tensor;
+  walk->step[place] = step;
+  const uint32_t below = walk->reduced & ((1U << place) - 1);
+  walk->reduced = below | (uint32_t)reduced << place | (walk->reduced - below) << 1;
+}
+
+bn_walk bn_walk_over(const bn_node *node) {
+  bn_walk walk = {node};
   for (int axis = 0; axis < node->rank; axis++) {
-    position.coordinates[axis] = bn_affine_constant(&domain, bn_int(graph, 0));
-    position.coordinates[axis].strides[axis] = bn_int(graph, !bn_dim_is(node->dims[axis], 1));
+    if (!bn_dim_is(node->dims[axis], 1))
+      insert_axis(&walk, walk.domain.rank, node->dims[axis], axis, bn_int(node->graph, 1), false);
   }
-  for (*base = node; bn_is_relayout(*base); *base = (*base)->inputs[0]) {
-    bn_split split;
-    if ((*base)->kind == BN_RESHAPE) continue;
-    if (!bn_restate(&domain, &position, *base, &split)) return false;
-    bn_enter_view(&domain, &position, *base);
+  return walk;
+}
+
+bool bn_split_walk(bn_walk *walk, bn_split split) {
+  const int axis = split.axis;
+  if (axis < 0 || walk->domain.rank == BN_MAX_RANK) return false;
+  insert_axis(walk, axis + 1, split.inner, walk->along[axis], walk->step[axis], walk->reduced >> axis & 1);
+  walk->domain.extents[axis] = bn_dim_exact_div(walk->domain.extents[axis], split.inner);
+  walk->step[axis] = bn_dim_mul(walk->step[axis], split.inner);
+  return true;
+}
+
+bool bn_add_reduced_axes(bn_walk *walk, int place, const bn_dim *extents, int count) {
+  if (walk->domain.rank + count > BN_MAX_RANK) return false;
+  for (int i = 0; i < count; i++) insert_axis(walk, place + i, extents[i], -1, bn_int(walk->node->graph, 0), true);
+  return true;
+}
+
+bn_position bn_walk_position(const bn_walk *walk) {
+  const bn_node *node = walk->node;
+  bn_position position = {node->rank};
+  for (int axis = 0; axis < node->rank; axis++) {
+    position.shape[axis] = node->dims[axis];
+    position.coordinates[axis] = bn_affine_constant(&walk->domain, bn_int(node->graph, 0));
   }
-  *at = bn_flatten(graph, &domain, &position);
+  for (int axis = 0; axis < walk->domain.rank; axis++) {
+    if (walk->along[axis] >= 0) position.coordinates[walk->along[axis]].strides[axis] = walk->step[axis];
+  }
+  return position;
+}
+
+static bool follow_views(const bn_walk *walk, bn_affine *flat, bn_split *split) {
+  bn_position position = bn_walk_position(walk);
+  for (const bn_node *node = walk->node; bn_is_relayout(node); node = node->inputs[0]) {
+    if (node->kind == BN_RESHAPE) continue;
+    if (!bn_restate(&walk->domain, &position, node, split)) return false;
+    bn_enter_view(&walk->domain, &position, node);
+  }
+  *flat = bn_flatten(walk->node->graph, &walk->domain, &position);
+  return true;
+}
+
+// An axis may have to be split on the way, and is still strided if its parts end up in step.
+bool bn_locate(bn_node *node, bn_node **base, bn_affine *at) {
+  bn_walk walk = bn_walk_over(node);
+  bn_affine flat;
+  for (bn_split split; !follow_views(&walk, &flat, &split);) {
+    if (!bn_split_walk(&walk, split)) return false;
+  }
+  *base = bn_base_of(node);
+  *at = bn_affine_constant(&(bn_domain){node->rank}, flat.offset);
+  for (int axis = walk.domain.rank - 1; axis >= 0; axis--) {
+    bn_dim *stride = &at->strides[walk.along[axis]];
+    if (bn_dim_is(walk.step[axis], 1)) *stride = flat.strides[axis];
+    if (flat.strides[axis] != bn_dim_mul(*stride, walk.step[axis])) return false;
+  }
   return true;
 }

@@ -22,6 +22,21 @@ typedef struct {
   bn_dim inner;
 } bn_split;
 
+// A domain that visits each element of a node once.
+typedef struct {
+  const bn_node *node;
+  bn_domain domain;
+  int along[BN_MAX_RANK];    // the node's axis that each axis moves along; -1 for one that only a reduction walks
+  bn_dim step[BN_MAX_RANK];  // and how far
+  uint32_t reduced;
+} bn_walk;
+
+bn_walk bn_walk_over(const bn_node *node);
+// These give false if there is no room for more axes.
+bool bn_split_walk(bn_walk *walk, bn_split split);
+bool bn_add_reduced_axes(bn_walk *walk, int place, const bn_dim *extents, int count);
+bn_position bn_walk_position(const bn_walk *walk);
+
 bn_affine bn_affine_constant(const bn_domain *domain, bn_dim offset);
 // sum += term * factor
 void bn_affine_add(const bn_domain *domain, bn_affine *sum, const bn_affine *term, bn_dim factor);

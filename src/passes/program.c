@@ -7,27 +7,19 @@
 
 enum { MAX_INSTRUCTIONS = 400, NONE = -1 };
 
-// The domain, and how each of its axes moves through the root.
-typedef struct {
-  bn_domain domain;
-  int root_axis[BN_MAX_RANK];  // NONE for an axis that only a reduction walks
-  bn_dim step[BN_MAX_RANK];
-  uint32_t reduced;
-} axes;
-
 typedef struct {
   bn_fusion *fusion;
   bn_graph *graph;
   bn_arena *arena;
   bn_node *root;
-  axes axes;
+  bn_walk walk;
   BN_LIST(bn_instruction) code;
   bn_table emitted, answered;
   uint32_t reduced;
   bn_node *anchor;
   bn_affine anchor_at;
   bn_node *obstacle;  // ends this attempt, and the search
-  bool again;         // ends this attempt: `axes` has changed
+  bool again;         // ends this attempt: the walk has changed
 } writer;
 
 // Where a value is wanted.
@@ -68,7 +60,7 @@ static int emit_literal(writer *w, bn_dtype type, const void *element) {
 static int emit_zero(writer *w, bn_dtype type) { return emit_literal(w, type, &(int64_t){0}); }
 
 static int emit_index(writer *w, const bn_affine *at) {
-  if (!bn_affine_axes(w->axes.domain.rank, at) && bn_dim_is_constant(at->offset)) {
+  if (!bn_affine_axes(w->walk.domain.rank, at) && bn_dim_is_constant(at->offset)) {
     return emit_literal(w, BURNISH_INT64, &at->offset->min);
   }
   bn_instruction code;
@@ -78,7 +70,7 @@ static int emit_index(writer *w, const bn_affine *at) {
 }
 
 static int emit_dim(writer *w, bn_dim value) {
-  const bn_affine at = bn_affine_constant(&w->axes.domain, value);
+  const bn_affine at = bn_affine_constant(&w->walk.domain, value);
   return emit_index(w, &at);
 }
 
@@ -136,33 +128,7 @@ static int stop_at(writer *w, bn_node *node) {
 // Cuts as near to the root as the position is unchanged, so that what is cut off keeps its element-wise tail.
 static int stop_near(writer *w, bn_node *node, const request *at) { return stop_at(w, at->entry ? at->entry : node); }
 
-static bool insert_axis(writer *w, int place, bn_dim extent, int root_axis, bn_dim step, bool reduced) {
-  axes *a = &w->axes;
-  if (a->domain.rank >= BN_MAX_RANK - 2 && root_axis != NONE) return false;
-  if (a->domain.rank == BN_MAX_RANK) return false;
-  for (int axis = a->domain.rank++; axis > place; axis--) {
-    a->domain.extents[axis] = a->domain.extents[axis - 1];
-    a->root_axis[axis] = a->root_axis[axis - 1];
-    a->step[axis] = a->step[axis - 1];
-  }
-  a->domain.extents[place] = extent;
-  a->root_axis[place] = root_axis;
-  a->step[place] = step;
-  const uint32_t below = a->reduced & ((1U << place) - 1);
-  a->reduced = below | (uint32_t)reduced << place | (a->reduced - below) << 1;
-  return w->again = true;
-}
-
-static bool split_axis(writer *w, bn_split split) {
-  axes *a = &w->axes;
-  const int axis = split.axis;
-  if (axis < 0 || !insert_axis(w, axis + 1, split.inner, a->root_axis[axis], a->step[axis], a->reduced >> axis & 1)) {
-    return false;
-  }
-  a->domain.extents[axis] = bn_dim_exact_div(a->domain.extents[axis], split.inner);
-  a->step[axis] = bn_dim_mul(a->step[axis], split.inner);
-  return true;
-}
+static bool split_axis(writer *w, bn_split split) { return w->again = bn_split_walk(&w->walk, split); }
 
 static int value_of_map(writer *w, const bn_node *node, const request *at) {
   int args[3] = {NONE, NONE, NONE};
@@ -211,11 +177,11 @@ static int value_of_gather(writer *w, const bn_node *node, request *at) {
   bn_node *source = node->inputs[0], *base;
   bn_affine strided;
   BN_ASSERT(bn_locate(source, &base, &strided));
-  bn_affine place = bn_affine_constant(&w->axes.domain, strided.offset);
+  bn_affine place = bn_affine_constant(&w->walk.domain, strided.offset);
   int offset = NONE, guard = at->guard;
   for (int axis = 0, next = 1; axis < source->rank; axis++) {
     if (node->with.sources[axis] >= 0) {
-      bn_affine_add(&w->axes.domain, &place, &at->position.coordinates[node->with.sources[axis]],
+      bn_affine_add(&w->walk.domain, &place, &at->position.coordinates[node->with.sources[axis]],
                     strided.strides[axis]);
       continue;
     }
@@ -232,7 +198,7 @@ static int value_of_gather(writer *w, const bn_node *node, request *at) {
     offset = offset == NONE ? term : emit_apply(w, BN_ADD_FN, BURNISH_INT64, offset, term, NONE);
     if (check.limit->min > 0) continue;
     // A failed check gives 0, which an empty axis does not have either.
-    const bn_affine first = bn_affine_constant(&w->axes.domain, bn_int(w->graph, 0));
+    const bn_affine first = bn_affine_constant(&w->walk.domain, bn_int(w->graph, 0));
     guard = emit_inside(w, &first, check.limit, guard);
   }
   return emit_load(w, base, &place, offset, guard);
@@ -240,18 +206,13 @@ static int value_of_gather(writer *w, const bn_node *node, request *at) {
 
 // The root has the reduction's own shape, so the domain gains the axes to fold: last for rows, else before the last.
 static bool add_reduced_axes(writer *w, const bn_node *node, uint32_t inner_axes) {
-  const axes before = w->axes;
-  int place = inner_axes ? __builtin_ctz(inner_axes) : before.domain.rank;
-  for (int i = 0; i < node->with.axis_count; i++) {
-    if (insert_axis(w, place++, node->inputs[0]->dims[node->with.axis + i], NONE, bn_int(w->graph, 0), true)) continue;
-    w->axes = before;
-    return w->again = false;
-  }
-  return true;
+  const int place = inner_axes ? __builtin_ctz(inner_axes) : w->walk.domain.rank;
+  return w->again =
+             bn_add_reduced_axes(&w->walk, place, node->inputs[0]->dims + node->with.axis, node->with.axis_count);
 }
 
 static int value_of_reduce(writer *w, bn_node *node, request *at, const request *from) {
-  const bn_domain *domain = &w->axes.domain;
+  const bn_domain *domain = &w->walk.domain;
   const bn_node *source = node->inputs[0];
   const int first = node->with.axis, end = first + node->with.axis_count;
   uint32_t kept = 0, inner = 0;
@@ -299,13 +260,13 @@ static int value_of_product(writer *w, bn_node *node, const request *at, const b
 static int value_by_axes(writer *w, bn_node *node, const request *from) {
   request at = {from->position, from->guard, node->inputs[0]};
   bn_split split;
-  if (!bn_restate(&w->axes.domain, &at.position, node, &split)) return split_axis(w, split) ? 0 : stop_at(w, node);
+  if (!bn_restate(&w->walk.domain, &at.position, node, &split)) return split_axis(w, split) ? 0 : stop_at(w, node);
   switch (node->kind) {
     case BN_PAD: return value_of_pad(w, node, &at);
     case BN_CONCAT: return value_of_concat(w, node, &at);
     case BN_GATHER: return value_of_gather(w, node, &at);
     case BN_REDUCE: return value_of_reduce(w, node, &at, from);
-    default: bn_enter_view(&w->axes.domain, &at.position, node); return value_of(w, node->inputs[0], &at);
+    default: bn_enter_view(&w->walk.domain, &at.position, node); return value_of(w, node->inputs[0], &at);
   }
 }
 
@@ -335,7 +296,7 @@ static int value_of(writer *w, bn_node *node, const request *from) {
   const struct {
     bn_affine flat;
     int node, guard;
-  } key = {bn_flatten(w->graph, &w->axes.domain, &from->position), node->id, from->guard};
+  } key = {bn_flatten(w->graph, &w->walk.domain, &from->position), node->id, from->guard};
   const int *known = bn_find(&w->answered, &key, sizeof key);
   if (known) return *known;
   const int value = compute(w, node, from, &key.flat);
@@ -345,27 +306,19 @@ static int value_of(writer *w, bn_node *node, const request *from) {
 
 static void attempt(writer *w) {
   const bn_node *root = w->root;
-  const axes *a = &w->axes;
   *w = (writer){w->fusion,
                 w->graph,
                 w->arena,
                 w->root,
-                *a,
+                w->walk,
                 .emitted.arena = w->arena,
                 .answered.arena = w->arena,
-                .reduced = a->reduced};
+                .reduced = w->walk.reduced};
   emit_zero(w, root->type);  // what a stopped attempt gives for every value
-  request at = {{root->rank}, NONE};
-  for (int axis = 0; axis < root->rank; axis++) {
-    at.position.shape[axis] = root->dims[axis];
-    at.position.coordinates[axis] = bn_affine_constant(&a->domain, bn_int(w->graph, 0));
-  }
-  for (int axis = 0; axis < a->domain.rank; axis++) {
-    if (a->root_axis[axis] != NONE) at.position.coordinates[a->root_axis[axis]].strides[axis] = a->step[axis];
-  }
+  const request at = {bn_walk_position(&w->walk), NONE};
   bn_instruction store;
   begin(&store, BN_STORE, root->type);
-  store.at = bn_flatten(w->graph, &a->domain, &at.position);
+  store.at = bn_flatten(w->graph, &w->walk.domain, &at.position);
   store.buffer = bn_buffer_of(w->fusion, w->root);
   store.args[0] = value_of(w, w->root, &at);
   emit(w, &store);
@@ -373,7 +326,7 @@ static void attempt(writer *w) {
 
 // Orders the axes as the product lists its elements, and gives where its columns start; or NONE if they do not.
 static int follow_product(writer *w, bn_program *program) {
-  const bn_domain domain = w->axes.domain;
+  const bn_domain domain = w->walk.domain;
   bn_dim n = bn_last_dim(w->anchor), covered = bn_int(w->graph, 1);
   int reversed[BN_MAX_RANK], order[BN_MAX_RANK], count = 0, columns = NONE;
   uint32_t left = (1U << domain.rank) - 1;
@@ -400,7 +353,7 @@ static int follow_product(writer *w, bn_program *program) {
 }
 
 static bool shape_epilogue(writer *w, bn_program *program) {
-  const int first_column = w->reduced || w->axes.domain.rank > BN_MAX_RANK - 2 ? NONE : follow_product(w, program);
+  const int first_column = w->reduced || w->walk.domain.rank > BN_MAX_RANK - 2 ? NONE : follow_product(w, program);
   if (first_column == NONE) return false;
   bn_merge_program_axes(program, first_column);
   const int last = program->rank - 1;
@@ -410,20 +363,13 @@ static bool shape_epilogue(writer *w, bn_program *program) {
 }
 
 bn_node *bn_write_program(bn_fusion *fusion, bn_arena *arena, bn_node *root, bn_group *group) {
-  writer w = {fusion, fusion->graph, arena, root};
-  for (int axis = 0; axis < root->rank; axis++) {
-    if (bn_dim_is(root->dims[axis], 1)) continue;
-    const int place = w.axes.domain.rank++;
-    w.axes.domain.extents[place] = root->dims[axis];
-    w.axes.root_axis[place] = axis;
-    w.axes.step[place] = bn_int(w.graph, 1);
-  }
+  writer w = {fusion, fusion->graph, arena, root, bn_walk_over(root)};
   bn_program program;
   do {
     attempt(&w);
     if (has_stopped(&w)) continue;
-    program = (bn_program){w.axes.domain.rank, .reduced = w.reduced, .count = w.code.count, .code = w.code.items};
-    memcpy(program.extents, w.axes.domain.extents, sizeof program.extents);
+    program = (bn_program){w.walk.domain.rank, .reduced = w.reduced, .count = w.code.count, .code = w.code.items};
+    memcpy(program.extents, w.walk.domain.extents, sizeof program.extents);
     bn_tidy_program(arena, &program);
     if (w.anchor && !shape_epilogue(&w, &program)) stop_at(&w, w.anchor);
   } while (w.again);

@@ -14,6 +14,9 @@ static inline bool bn_is_map(const bn_node *node, bn_function function) {
 static inline bool bn_is_relayout(const bn_node *node) { return node->kind == BN_RESHAPE || node->kind == BN_VIEW; }
 static inline bool bn_is_elementwise(const bn_node *node) { return node->kind == BN_MAP || node->kind == BN_CAST; }
 static inline bool bn_is_product(const bn_node *node) { return node->kind == BN_DOT || node->kind == BN_CONV; }
+static inline bool bn_works_on_lines(const bn_node *node) {
+  return node->kind == BN_SCAN || node->kind == BN_SORT || node->kind == BN_SCATTER;
+}
 static inline bn_node *bn_past_reshape(bn_node *node) { return node->kind == BN_RESHAPE ? node->inputs[0] : node; }
 static inline bn_dim bn_last_dim(const bn_node *node) { return node->dims[node->rank - 1]; }
 static inline bn_node *bn_shaped_like(bn_node *x, const bn_node *like) { return bn_reshape(x, like->rank, like->dims); }

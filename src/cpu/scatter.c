@@ -1,0 +1,107 @@
+// Scattering. Each unit owns a strip of columns, which it copies and then updates in order.
+#include <string.h>
+
+#include "cpu/elements.h"
+
+enum { WIDTH = 256 };
+
+typedef struct {
+  bn_job base;
+  bn_strided indices, updates, x;
+  int64_t length;
+  bool has_start;
+} scatter_job;
+
+static void offer(const bn_cpu *cpu, const bn_group *groups, int count, bn_offers *offers) {
+  (void)count;
+  if (groups->kind != BN_SCATTER_GROUP) return;
+  bn_offer(offers, (bn_tactic){.span = 1, .estimate = bn_cpu_seconds(cpu, 0, bn_group_bytes(groups))}, "scatter");
+}
+
+static size_t scratch_size(const bn_cpu_kernel *kernel, const int64_t *symbols) {
+  (void)kernel, (void)symbols;
+  return 2 * sizeof(int64_t) * WIDTH;
+}
+
+static bn_job *bind(const bn_cpu_kernel *kernel, bn_arena *arena, const int64_t *symbols) {
+  const bn_group *group = kernel->group;
+  scatter_job *job = BN_NEW(arena, scatter_job, 1);
+  job->indices = bn_bind_operand(&group->operands[0], symbols);
+  job->updates = bn_bind_operand(&group->operands[1], symbols);
+  job->x = bn_bind_operand(&group->operands[group->operand_count - 1], symbols);
+  job->has_start = group->operand_count == 3;
+  job->length = job->x.dims[1];
+  job->base.units = job->x.dims[0] * BN_CEIL_DIV(job->x.dims[2], WIDTH);
+  job->base.cycles = (double)(job->x.dims[0] * (job->length + 4 * job->updates.dims[1]) * job->x.dims[2]);
+  return &job->base;
+}
+
+static const char *element_of(const bn_strided *operand, const bn_worker *worker, int64_t outer, int64_t row,
+                              int64_t column) {
+  return bn_operand_at(operand, worker,
+                       outer * operand->strides[0] + row * operand->strides[1] + column * operand->strides[2]);
+}
+
+static inline void copy_run(char *to, const char *from, int64_t stride, int64_t count, size_t size) {
+  if (count > 1 && stride == 1) {
+    memcpy(to, from, count * size);
+    return;
+  }
+  for (int64_t i = 0; i < count; i++, to += size, from += stride * (int64_t)size) {
+    switch (size) {  // a constant size is one instruction
+      case 8: memcpy(to, from, 8); break;
+      case 4: memcpy(to, from, 4); break;
+      default: memcpy(to, from, size);
+    }
+  }
+}
+
+static void update_run(const scatter_job *job, const bn_worker *worker, char *to, const char *from, int64_t count) {
+  const bn_function function = job->base.kernel->group->node->with.function;
+  const bn_isa *isa = job->base.kernel->cpu->isa;
+  const int64_t stride = job->updates.strides[2];
+  if (function == BN_COPY_FN) {
+    copy_run(to, from, stride, count, job->x.element_size);
+    return;
+  }
+  const bn_dtype type = job->x.type == BURNISH_BOOL ? BURNISH_UINT8 : job->x.type;
+  const bn_matrix target = {to, type, 0, 1};
+  char *values = worker->scratch, *updates = values + sizeof(int64_t) * WIDTH;
+  bn_read_matrix(isa, values, count, target, 1, count);
+  bn_read_matrix(isa, updates, count, (bn_matrix){(void *)from, type, 0, stride}, 1, count);
+  bn_fold_values(function, bn_widened(type), values, updates, 1, 1, count, 1);
+  bn_write_matrix(isa, target, (bn_tile){values, count, 1}, 1, count);
+}
+
+static void run(const bn_job *base, const bn_worker *worker, int64_t unit) {
+  const scatter_job *job = (const scatter_job *)base;
+  const bn_group *group = base->kernel->group;
+  const int64_t inner = job->x.dims[2], across = BN_CEIL_DIV(inner, WIDTH), outer = unit / across;
+  const int64_t first = unit % across * WIDTH, width = BN_MIN(WIDTH, inner - first);
+  const size_t size = job->x.element_size;
+  char *result = bn_element(worker->addresses[group->result->index], outer * job->length * inner + first, size);
+  const bool is_one_run = width == inner && (inner == 1 || (job->x.strides[1] == inner && job->x.strides[2] == 1));
+  if (job->has_start && is_one_run) {
+    copy_run(result, element_of(&job->x, worker, outer, 0, 0), inner == 1 ? job->x.strides[1] : 1, job->length * inner,
+             size);
+  }
+  for (int64_t row = 0; job->has_start && !is_one_run && row < job->length; row++) {
+    copy_run(result + row * inner * size, element_of(&job->x, worker, outer, row, first), job->x.strides[2], width,
+             size);
+  }
+  const int64_t run_length = job->indices.strides[2] ? 1 : width;  // columns that share an index move together
+  for (int64_t row = 0; row < job->updates.dims[1]; row++) {
+    for (int64_t column = 0; column < width; column += run_length) {
+      int64_t place = *(const int64_t *)element_of(&job->indices, worker, outer, row, first + column);
+      if (place < 0) place += job->length;
+      if (place >= 0 && place < job->length) {
+        update_run(job, worker, result + (place * inner + column) * size,
+                   element_of(&job->updates, worker, outer, row, first + column), run_length);
+      } else {
+        __atomic_store_n(worker->fault, group->index + 1, __ATOMIC_RELAXED);
+      }
+    }
+  }
+}
+
+const bn_family bn_scatter_family = {sizeof(bn_cpu_kernel), offer, NULL, scratch_size, bind, run};
