@@ -1,7 +1,31 @@
+# `make demo` and `make test` install all that they need: Debian packages, and a virtual environment in .venv.
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
+BIN ?= .venv/bin
+PIP = $(BIN)/python -m pip --quiet --disable-pip-version-check
+WHEEL = $$(echo dist/burnish-*.whl)
 
-.PHONY: dev
+BUILD_PACKAGES = build-essential ca-certificates cmake ninja-build python3-dev python3-venv \
+  libdlpack-dev libjson-c-dev libnanopb-dev libxxhash-dev
+TEST_PACKAGES = clang-format clang-tidy libcmocka-dev
+C_FILES = $(shell find include src python/binding examples tests bench -regex '.*\.\(c\|h\|cu\|cuh\)')
+
+.PHONY: demo test lint wheel dev test-environment run-linters run-c-tests run-python-tests clean
+.NOTPARALLEL:
+
+demo: wheel
+	$(call install,demo)
+	$(BIN)/python examples/rank_sentences.py
+
+test: test-environment run-linters run-c-tests run-python-tests
+
+lint: test-environment run-linters
+
+wheel:
+	.ci/install-packages $(BUILD_PACKAGES)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	rm -f dist/burnish-*.whl
+	$(PIP) wheel --no-deps --wheel-dir dist --config-settings build-dir=build/wheel .
 
 # An incremental build into python/burnish, for PYTHONPATH=python. TARGETS adds C tests, such as test_engine.
 dev:
@@ -9,3 +33,35 @@ dev:
 	  -DBURNISH_OUTPUT=$(CURDIR)/python/burnish --log-level=WARNING
 	@cmake --build build/dev -j $(JOBS) --target _core burnish_command $(TARGETS)
 	@ln -sfn ../../include python/burnish/include
+
+clean:
+	rm -rf build dist python/burnish/bin python/burnish/lib python/burnish/include python/burnish/*.so
+
+# Installs the wheel with an extra. The first step replaces an earlier build of the same version.
+define install
+	$(PIP) install --force-reinstall --no-deps $(WHEEL)
+	$(PIP) install --no-compile --constraint .ci/constraints.txt "$(WHEEL)[$(1)]"
+endef
+
+test-environment: wheel
+	.ci/install-packages $(TEST_PACKAGES)
+	$(call install,test)
+
+# The steps below install nothing, and take Python's tools from BIN.
+
+run-linters:
+	@clang-format --dry-run --Werror $(C_FILES) && echo "clang-format: no findings"
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	cmake -S . -B build/lint -G Ninja -DBURNISH_PYTHON=ON -DBURNISH_TESTS=ON --log-level=WARNING
+	run-clang-tidy -quiet -p build/lint -j $(JOBS) '^$(CURDIR)/(src|python|examples|tests|bench)/' \
+	  >build/lint/findings 2>&1 || { grep -v '^clang-tidy\|warnings* generated' build/lint/findings; exit 1; }
+
+run-c-tests:
+	cmake -S . -B build/sanitize -G Ninja -DBURNISH_SANITIZE=ON -DBURNISH_TESTS=ON --log-level=WARNING
+	cmake --build build/sanitize -j $(JOBS)
+	ctest --test-dir build/sanitize --output-on-failure -j $(JOBS)
+
+run-python-tests:
+	$(BIN)/pytest -q -n $(shell echo $$(($(JOBS) < 8 ? $(JOBS) : 8))) --durations 10

@@ -20,3 +20,7 @@ def private_cache(tmp_path_factory):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("no CUDA device")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sweep", action="store_true", help="check the trained MiniLM at every length and batch size")

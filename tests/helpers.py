@@ -2,10 +2,17 @@
 
 import ctypes
 import functools
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+
+import burnish
+
+ROOT = Path(__file__).parent.parent
+COMMAND = Path(burnish.__file__).parent / "bin" / "burnish"
 
 
 @functools.cache
@@ -50,6 +57,19 @@ def make_model(nodes, inputs, outputs, weights=None, opset=20):
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
     return onnx.shape_inference.infer_shapes(model)
+
+
+def dense_model(batch="batch"):
+    """x [batch, 4] -> y = relu(x w + b) [batch, 3], then hidden = x w."""
+    nodes = [node("MatMul", "x w", "hidden", name="project"), node("Add", "hidden b", "sum"), node("Relu", "sum", "y")]
+    return make_model(nodes, {"x": [batch, 4]}, ["y", "hidden"], {"w": normal(4, 3), "b": normal(3)})
+
+
+def command(*arguments, status=0, **options):
+    """Runs the `burnish` command and checks its exit status."""
+    done = subprocess.run([COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
+    assert done.returncode == status, done.stderr
+    return done
 
 
 def onnxruntime_session(model):

@@ -41,11 +41,11 @@ def _quoted(names: Any) -> str:
 class Engine:
     """Made by `burnish.build`, `Engine.load` or `Engine.deserialize`. Threads may share one."""
 
-    def __init__(self, handle: _core.Engine, options: Mapping[str, Any]) -> None:
+    def __init__(self, handle: _core.Engine, options: Mapping[str, Any] | None = None) -> None:
         if not isinstance(handle, _core.Engine):
             raise ModelError("an Engine is made by burnish.build, Engine.load or Engine.deserialize")
         self._handle = handle
-        self._options = {name: options[name] for name in _MACHINE_OPTIONS if name in options}
+        self._options = {name: value for name, value in (options or {}).items() if name in _MACHINE_OPTIONS}
         self.device = handle.device()
         self.inputs = tuple(Port(*port) for port in handle.inputs())
         self.outputs = tuple(Port(*port) for port in handle.outputs())
