@@ -29,6 +29,28 @@ static bool match_axes(const bn_node *x, int rank, const bn_dim *dims, int *old_
   return old == x->rank;
 }
 
+// Where a reshape of a view only regroups the axes along which it repeats, gives the axes of the same view.
+static bool regroups_repeats(const bn_node *view, int rank, const bn_dim *dims, bn_view_axis *axes) {
+  bn_dim one = bn_int(view->graph, 1), repeats = one;
+  int axis = 0;
+  for (int old = 0; old <= view->rank; old++) {
+    const bool ends = old == view->rank;
+    if (!ends && view->with.axes[old].from < 0) {
+      repeats = bn_dim_mul(repeats, view->dims[old]);
+      continue;
+    }
+    bn_dim regrouped = one;
+    for (; axis < rank && (regrouped != repeats || dims[axis] == one); axis++) {
+      regrouped = bn_dim_mul(regrouped, dims[axis]);
+      axes[axis] = (bn_view_axis){dims[axis], -1};
+    }
+    if (regrouped != repeats || (ends ? axis != rank : axis == rank || dims[axis] != view->dims[old])) return false;
+    if (!ends) axes[axis++] = view->with.axes[old];
+    repeats = one;
+  }
+  return true;
+}
+
 bn_node *bn_reshape(bn_node *x, int rank, const bn_dim *dims) {
   check_rank(rank);
   if (!bn_claim_equal(x->count, bn_dim_product(&x->graph->dims, dims, rank))) {
@@ -36,14 +58,9 @@ bn_node *bn_reshape(bn_node *x, int rank, const bn_dim *dims) {
   }
   if (x->kind == BN_RESHAPE) x = x->inputs[0];
   if (has_dims(x, rank, dims)) return x;
-  int old_axes[BN_MAX_RANK];
-  if (x->kind == BN_VIEW && match_axes(x, rank, dims, old_axes)) {
-    bn_view_axis axes[BN_MAX_RANK];
-    for (int axis = 0; axis < rank; axis++) {
-      axes[axis] = old_axes[axis] < 0 ? (bn_view_axis){dims[axis], -1} : x->with.axes[old_axes[axis]];
-    }
+  bn_view_axis axes[BN_MAX_RANK];
+  if (x->kind == BN_VIEW && regroups_repeats(x, rank, dims, axes))
     return bn_view(x->inputs[0], rank, axes, x->with.starts);
-  }
   return bn_intern(
       x->graph,
       &(bn_node){.kind = BN_RESHAPE, .type = x->type, .rank = rank, .dims = dims, .input_count = 1, .inputs = &x});

@@ -97,7 +97,7 @@ static bn_node *sink_through_many(bn_node *node, const layout *to) {
   bn_node **inputs = BN_NEW(node->graph->arena, bn_node *, node->input_count);
   for (int i = 0; i < node->input_count; i++) inputs[i] = bn_permute(node->inputs[i], to->order);
   if (node->kind == BN_CONCAT) return bn_concat(node->input_count, inputs, to->inverse[node->with.axis]);
-  return node->kind == BN_CAST ? bn_cast(inputs[0], node->type) : bn_map(node->with.function, inputs);
+  return bn_apply_like(node, inputs);
 }
 
 static bn_node *sink_through_pad(bn_node *node, const layout *to) {
@@ -135,11 +135,52 @@ static bn_node *sink_through_gather(bn_node *node, const layout *to) {
   return bn_gather(bn_permute(node->inputs[0], to->order), node->rank, dims, sources, indices);
 }
 
+// Reordering the rows of a dot's operand reorders those of its result, which an epilogue does for nothing.
+static bn_node *permute_rows_afterwards(bn_node *dot) {
+  bn_node *a = dot->inputs[0];
+  if (dot->rank != 2 || !dot->count->max || a->kind != BN_RESHAPE || !bn_is_permutation(a->inputs[0])) return NULL;
+  const bn_node *view = a->inputs[0];
+  bn_node *source = view->inputs[0];
+  int row_axes = view->rank, source_row_axes = source->rank;
+  for (bn_dim k = bn_int(dot->graph, 1); k != a->dims[1]; k = bn_dim_mul(k, view->dims[row_axes])) {
+    if (--row_axes < 0) return NULL;
+    if (bn_dim_is(view->dims[row_axes], 1)) continue;
+    while (bn_dim_is(source->dims[source_row_axes - 1], 1)) source_row_axes--;
+    if (view->with.axes[row_axes].from != --source_row_axes) return NULL;
+  }
+  if (row_axes == view->rank) return NULL;
+  bn_dim dims[BN_MAX_RANK];
+  bn_view_axis axes[BN_MAX_RANK];
+  for (int axis = 0; axis < source_row_axes; axis++) dims[axis] = source->dims[axis];
+  for (int axis = 0; axis < row_axes; axis++) axes[axis] = view->with.axes[axis];
+  dims[source_row_axes] = dot->dims[1];
+  axes[row_axes] = (bn_view_axis){dot->dims[1], source_row_axes, 1};
+  bn_node *product = bn_reshape(bn_dot(bn_shaped_like(source, a), dot->inputs[1]), source_row_axes + 1, dims);
+  return bn_shaped_like(bn_view(product, row_axes + 1, axes, NULL), dot);
+}
+
+// Element-wise code on a product whose permuted rows have been flattened moves to before the flattening.
+static bn_node *sink_through_flattening(bn_node *node) {
+  for (int i = 0; i < node->input_count; i++) {
+    const bn_node *input = node->inputs[i];
+    layout to;
+    if (input->kind != BN_RESHAPE || !find_layout(input->inputs[0], &to) || !ends_product(input, EPILOGUE_STEPS))
+      continue;
+    bn_node *inputs[3];
+    for (int j = 0; j < node->input_count; j++)
+      inputs[j] = bn_permute(bn_shaped_like(node->inputs[j], input->inputs[0]), to.order);
+    return bn_shaped_like(bn_permute(bn_apply_like(node, inputs), to.inverse), node);
+  }
+  return NULL;
+}
+
 static bn_node *rule(bn_node *node, const bn_node *old, void *user) {
   (void)old, (void)user;
   if (bn_is_relayout(node)) return as_permutation(node);
+  if (node->kind == BN_DOT) return permute_rows_afterwards(node);
+  bn_node *sunk = bn_is_elementwise(node) ? sink_through_flattening(node) : NULL;
+  if (sunk) return sunk;
   layout to;
-  bn_node *sunk = NULL;
   if (bn_is_elementwise(node) || node->kind == BN_CONCAT) {
     if (choose_layout(node, &to)) sunk = sink_through_many(node, &to);
   } else if (node->input_count && find_layout(node->inputs[0], &to)) {

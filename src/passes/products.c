@@ -1,4 +1,4 @@
-// Gives dots and convolutions the form that kernels are fastest on.
+// Gives convolutions the form that kernels are fastest on.
 #include "passes/rewrite.h"
 
 enum { NARROW_CHANNELS = 8 };
@@ -58,36 +58,10 @@ static bn_node *fold_width_into_channels(bn_node *conv, int multiple) {
   return bn_conv(x, weights, &window, conv->dims + 1);
 }
 
-// Reordering the rows of a dot's operand reorders those of its result, which an epilogue does for nothing.
-static bn_node *permute_rows_afterwards(bn_node *dot) {
-  bn_node *a = dot->inputs[0];
-  if (dot->rank != 2 || a->kind != BN_RESHAPE || !bn_is_permutation(a->inputs[0])) return NULL;
-  const bn_node *view = a->inputs[0];
-  bn_node *source = view->inputs[0];
-  int row_axes = view->rank, source_row_axes = source->rank;
-  for (bn_dim k = bn_int(dot->graph, 1); k != a->dims[1]; k = bn_dim_mul(k, view->dims[row_axes])) {
-    if (--row_axes < 0) return NULL;
-    if (bn_dim_is(view->dims[row_axes], 1)) continue;
-    while (bn_dim_is(source->dims[source_row_axes - 1], 1)) source_row_axes--;
-    if (view->with.axes[row_axes].from != --source_row_axes) return NULL;
-  }
-  if (row_axes == view->rank) return NULL;
-  bn_dim dims[BN_MAX_RANK];
-  bn_view_axis axes[BN_MAX_RANK];
-  for (int axis = 0; axis < source_row_axes; axis++) dims[axis] = source->dims[axis];
-  for (int axis = 0; axis < row_axes; axis++) axes[axis] = view->with.axes[axis];
-  dims[source_row_axes] = dot->dims[1];
-  axes[row_axes] = (bn_view_axis){dot->dims[1], source_row_axes, 1};
-  bn_node *product = bn_reshape(bn_dot(bn_shaped_like(source, a), dot->inputs[1]), source_row_axes + 1, dims);
-  return bn_shaped_like(bn_view(product, row_axes + 1, axes, NULL), dot);
-}
-
 static bn_node *rule(bn_node *node, const bn_node *old, void *user) {
   (void)old;
   const bn_pass_settings *settings = user;
-  if (!node->count->max) return NULL;
-  if (node->kind == BN_DOT) return permute_rows_afterwards(node);
-  if (node->kind != BN_CONV) return NULL;
+  if (node->kind != BN_CONV || !node->count->max) return NULL;
   bn_node *dot = conv_as_dot(node);
   return dot ? dot : fold_width_into_channels(node, settings->channel_multiple);
 }

@@ -26,6 +26,10 @@ bn_node *bn_base_of(bn_node *node) {
   return node;
 }
 
+bn_node *bn_apply_like(const bn_node *node, bn_node *const *inputs) {
+  return node->kind == BN_CAST ? bn_cast(inputs[0], node->type) : bn_map(node->with.function, inputs);
+}
+
 bn_node *bn_number(const bn_node *like, double value) { return bn_real(like->graph, like->type, value); }
 
 bn_node *bn_beside_number(const bn_node *node, double *value) {

@@ -22,6 +22,8 @@ static inline bn_dim bn_last_dim(const bn_node *node) { return node->dims[node->
 static inline bn_node *bn_shaped_like(bn_node *x, const bn_node *like) { return bn_reshape(x, like->rank, like->dims); }
 // What a chain of reshapes and views starts from.
 bn_node *bn_base_of(bn_node *node);
+// The map or cast that `node` is, of inputs that may have another shape.
+bn_node *bn_apply_like(const bn_node *node, bn_node *const *inputs);
 // A scalar of the type of `like`.
 bn_node *bn_number(const bn_node *like, double value);
 // The other operand of a two-operand map if one is a uniform constant, which goes to `value`; else NULL.

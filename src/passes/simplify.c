@@ -104,8 +104,7 @@ static bn_node *compute_before_broadcast(bn_node *node) {
     }
     layers[i] = bn_view(view->inputs[0], node->rank, axes, view->with.starts);
   }
-  bn_node *layer = node->kind == BN_CAST ? bn_cast(layers[0], node->type) : bn_map(node->with.function, layers);
-  return bn_broadcast(simplified(layer), node->rank, node->dims);
+  return bn_broadcast(simplified(bn_apply_like(node, layers)), node->rank, node->dims);
 }
 
 // A few very long rows would leave most of the device idle, so they are folded in two stages.
