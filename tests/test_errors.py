@@ -72,7 +72,7 @@ BAD_INPUTS = {
     "foreign type": ({"a": A, "b": B.astype(np.complex64)}, "complex"),
     "rank": ({"a": A, "b": B[0]}, r"'b'.*\[3\]"),
     "size": ({"a": A, "b": normal(2, 4)}, r"'b'.*\[2, 4\]"),
-    "shared size": ({"a": A, "b": normal(5, 3)}, "'b'.*5"),
+    "shared size": ({"a": A, "b": normal(5, 3)}, "2 on axis 0 of input 'a', but 5 on axis 0 of input 'b'"),
 }
 
 

@@ -115,7 +115,7 @@ static bool copy_late_outputs(context_object *self) {
   burnish_status status = NULL;
   for (call_port *port = self->outputs; !status && port < self->outputs + self->output_count; port++) {
     const burnish_tensor *to = &port->tensor;
-    if (port->late && size_of(to))
+    if (port->late && to->data)
       WITHOUT_GIL(status = burnish_context_copy_output(self->context, port->name, to->data, size_of(to), to->memory));
   }
   return succeeded(status);

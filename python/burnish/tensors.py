@@ -42,7 +42,7 @@ def _view_of_array(what: str, array: np.ndarray, may_copy: bool) -> Raw:
     if array.dtype.name not in NUMBERS:
         raise InputError(f"{what} has the type {array.dtype}, which Burnish does not take")
     dense = np.require(array, array.dtype.newbyteorder("="), ["C", "A", "E"])
-    if not may_copy and not (dense is array and array.flags.writeable):
+    if not may_copy and not (array.flags.carray and array.dtype.isnative):
         raise InputError(f"{what} must be a writable, contiguous array in the machine's byte order")
     return dense.ctypes.data, NUMBERS[dense.dtype.name], dense.shape, HOST, dense
 
