@@ -72,12 +72,8 @@ static bn_job *bind(const bn_cpu_kernel *kernel, bn_arena *arena, const int64_t 
   attention_job *job = BN_NEW(arena, attention_job, 1);
   job->layout = layout_of(kernel, symbols);
   const attention_layout *l = &job->layout;
-  int64_t threads = kernel->cpu->threads;
-  job->blocks = BN_CEIL_DIV(l->queries, QUERY_BLOCK);
-  while (l->heads * job->blocks < 4 * threads && l->heads * job->blocks % threads &&
-         l->queries / (job->blocks + 1) >= STRIP)
-    job->blocks++;
-  job->base.units = l->heads * job->blocks;
+  job->blocks = bn_block_count(kernel->cpu, l->queries, QUERY_BLOCK, STRIP, l->heads);
+job->base.units = l->heads * job->blocks;
   double scores = (double)l->heads * (double)(l->queries + 4) * (double)l->keys / kernel->cpu->isa->lanes;
   job->base.cycles = scores * (double)(l->depth + l->width + 32) / 2;
   return &job->base;
@@ -158,7 +154,7 @@ static void write_result(const attention_block *b) {
   int64_t heads = l->q.dims[1],
           first = ((b->head / heads * l->queries + b->query) * heads + b->head % heads) * l->width;
   bn_dtype type = group->result->type;
-  bn_matrix to = {bn_element(b->worker->addresses[group->result->index], first, burnish_dtype_size(type)), type,
+  bn_matrix to = {bn_element(bn_address(b->worker, group->result), first, burnish_dtype_size(type)), type,
                   heads * l->width, 1};
   bn_tile scaled = type == BURNISH_FLOAT32 ? (bn_tile){to.data, to.row, 1} : b->out;
   scale_rows(b->isa, scaled, b->out, b->sums, b->queries, l->width);

@@ -20,7 +20,7 @@
 #define TIMING_SECONDS 2e-3
 
 static const bn_family *const families[] = {&bn_loop_family, &bn_scan_family, &bn_product_family, &bn_depthwise_family,
-                                            &bn_attention_family};
+                                            &bn_attention_family, &bn_winograd_family, &bn_chain_family};
 
 // ---- Tactics and kernels
 
@@ -38,34 +38,57 @@ double bn_cpu_seconds(const bn_cpu *cpu, double flops, double bytes) {
   return 2e-7 + flops / (4.0 * cpu->isa->lanes * hertz) + bytes / bytes_per_second;
 }
 
-static void offer(bn_backend *backend, const bn_group *groups, int count, bn_offers *offers) {
+int64_t bn_block_count(const bn_cpu *cpu, int64_t total, int64_t most, int64_t least, int64_t across) {
+  int64_t blocks = BN_CEIL_DIV(total, most);
+  while (blocks * across < (int64_t)16 * cpu->threads && blocks * across % cpu->threads && total / (blocks + 1) >= least) blocks++;
+  return blocks;
+}
+
+void bn_offer_tactics(const bn_cpu *cpu, const bn_group *groups, int count, bn_offers *offers) {
   for (int family = 0; family < BN_COUNT(families); family++) {
     int first = offers->list.count;
-    families[family]->offer((const bn_cpu *)backend, groups, count, offers);
+    families[family]->offer(cpu, groups, count, offers);
     for (int i = first; i < offers->list.count; i++) offers->list.items[i].family = family;
   }
 }
 
-static bn_kernel *prepare(bn_backend *backend, bn_arena *arena, const bn_group *groups, const bn_tactic *tactic,
-                          bn_weights *weights) {
-  const bn_family *family = families[tactic->family];
+const bn_family *bn_family_of(const bn_tactic *tactic) { return families[tactic->family]; }
+
+bn_cpu_kernel *bn_prepare_kernel(const bn_cpu *cpu, bn_arena *arena, const bn_group *groups, const bn_tactic *tactic, bn_weights *weights) {
+  const bn_family *family = bn_family_of(tactic);
   bn_cpu_kernel *kernel = bn_allocate(arena, 1, family->kernel_size);
-  *kernel = (bn_cpu_kernel){.family = family, .cpu = (const bn_cpu *)backend, .group = groups + tactic->span - 1};
+  *kernel = (bn_cpu_kernel){.family = family, .cpu = cpu, .group = groups + tactic->span - 1};
   if (family->prepare) family->prepare(kernel, arena, tactic, weights);
-  return &kernel->base;
+  return kernel;
 }
 
 static bool is_empty(const bn_cpu_kernel *kernel, const int64_t *symbols) {
   return bn_dim_evaluate(kernel->group->result->count, symbols) == 0;
 }
 
-static size_t thread_scratch(const bn_cpu_kernel *kernel, const int64_t *symbols) {
-  return is_empty(kernel, symbols) ? 0 : BN_ROUND_UP(kernel->family->scratch_size(kernel, symbols), 64);
+size_t bn_thread_scratch(const bn_cpu_kernel *kernel, const int64_t *symbols) {
+  size_t size = is_empty(kernel, symbols) ? 0 : kernel->family->scratch_size(kernel, symbols);
+  return BN_ROUND_UP(size, 64);
+}
+
+bn_job *bn_bind_kernel(const bn_cpu_kernel *kernel, bn_arena *arena, const int64_t *symbols) {
+  if (is_empty(kernel, symbols)) return NULL;
+  bn_job *job = kernel->family->bind(kernel, arena, symbols);
+  job->kernel = kernel;
+  return job;
+}
+
+static void offer(bn_backend *backend, const bn_group *groups, int count, bn_offers *offers) {
+  bn_offer_tactics((const bn_cpu *)backend, groups, count, offers);
+}
+
+static bn_kernel *prepare(bn_backend *backend, bn_arena *arena, const bn_group *groups, const bn_tactic *tactic, bn_weights *weights) {
+  return &bn_prepare_kernel((const bn_cpu *)backend, arena, groups, tactic, weights)->base;
 }
 
 static size_t scratch_size(const bn_kernel *base, const int64_t *symbols) {
   const bn_cpu_kernel *kernel = (const bn_cpu_kernel *)base;
-  return kernel->cpu->threads * thread_scratch(kernel, symbols);
+  return kernel->cpu->threads * bn_thread_scratch(kernel, symbols);
 }
 
 // ---- Recordings
@@ -104,11 +127,10 @@ static bn_recording *record(bn_backend *backend, bn_arena *arena, bn_kernel *con
                               memset(bn_allocate_data(arena, states), 0, states)};
   for (int i = 0; i < count; i++) {
     const bn_cpu_kernel *kernel = (const bn_cpu_kernel *)kernels[i];
-    if (is_empty(kernel, frame->symbols)) continue;
-    bn_job *job = kernel->family->bind(kernel, arena, frame->symbols);
-    job->kernel = kernel;
-    recording->jobs[i] = (recorded_job){job, task_count(cpu, job)};
-    size_t scratch = thread_scratch(kernel, frame->symbols);
+    const bn_job *job = bn_bind_kernel(kernel, arena, frame->symbols);
+ if (!job) continue;
+recording->jobs[i] = (recorded_job){job, task_count(cpu, job)};
+    size_t scratch = bn_thread_scratch(kernel, frame->symbols);
     recording->scratch = BN_MAX(recording->scratch, scratch);
   }
   return recording;
@@ -159,13 +181,18 @@ static void evict(const char *data, size_t size) {
 static void evict(const char *data, size_t size) { (void)data, (void)size; }
 #endif
 
+static void evict_weights(const bn_cpu_kernel *kernel) {
+  evict((const char *)kernel->weights, kernel->weights_size);
+  for (int i = 0; i < kernel->part_count; i++) evict_weights(kernel->parts[i]);
+}
+
 // The least of a few runs, since whatever else the machine does can only add time.
 static double time_recording(bn_recording *recording, const bn_frame *frame, size_t model_bytes) {
   double least = 0, began = bn_seconds();
   for (int run = 0; run < 50; run++) {
     for (int i = 0; i < recording->count && model_bytes > COLD_MODEL_BYTES; i++) {
       const bn_job *job = recording->jobs[i].job;
-      if (job) evict(job->kernel->weights, job->kernel->weights_size);
+      if (job) evict_weights(job->kernel);
     }
     double start = bn_seconds();
     launch(recording, frame, NULL, NULL);

@@ -14,24 +14,38 @@ typedef struct {
   size_t cache_size;  // of one core's own cache
 } bn_cpu;
 
+// A part of a buffer that lies elsewhere. `base` is where its element 0 would be.
+typedef struct {
+  const bn_buffer *buffer;
+  void *base;
+} bn_buffer_window;
+
 // What one thread has while it runs a job's units.
 typedef struct {
   void *const *addresses;
   int32_t *fault;
   char *scratch;    // aligned to 64
   int64_t *staged;  // names what this thread's earlier units of the job left in the scratch; -1 at first
+  bn_buffer_window windows[2];
 } bn_worker;
+
+static inline void *bn_address(const bn_worker *worker, const bn_buffer *buffer) {
+  if (buffer == worker->windows[0].buffer) return worker->windows[0].base;
+  return buffer == worker->windows[1].buffer ? worker->windows[1].base : worker->addresses[buffer->index];
+}
 
 typedef struct bn_family bn_family;
 
 // Each family's kernels and jobs begin with these.
-typedef struct {
-  bn_kernel base;
+typedef struct bn_cpu_kernel {
+ bn_kernel base;
   const bn_family *family;
   const bn_cpu *cpu;
   const bn_group *group;  // the last that it covers
-  const void *weights;    // packed, or NULL
+  const float *weights;    // packed, or NULL
   size_t weights_size;
+  const struct bn_cpu_kernel *const *parts;  // the kernels that it is made of
+  int part_count;
 } bn_cpu_kernel;
 
 typedef struct {
@@ -41,7 +55,7 @@ typedef struct {
 } bn_job;
 
 // Bits differ between these, and between the instruction sets, and nowhere else.
-typedef enum { BN_PLAIN_ROUNDING, BN_PAIRS_ROUNDING } bn_rounding;
+typedef enum { BN_PLAIN_ROUNDING, BN_PAIRS_ROUNDING, BN_WINOGRAD_2_ROUNDING, BN_WINOGRAD_4_ROUNDING } bn_rounding;
 
 struct bn_family {
   size_t kernel_size;
@@ -53,17 +67,39 @@ struct bn_family {
   // Called only if the result has elements.
   bn_job *(*bind)(const bn_cpu_kernel *kernel, bn_arena *arena, const int64_t *symbols);
   void (*run)(const bn_job *job, const bn_worker *worker, int64_t unit);
+  // Computes only some lines of the result, for a chain; may be NULL. A line is a row of a product, a row of the
+  // image of a depthwise convolution, or the last axis of a loop (one element, if that is its only axis).
+  void (*run_lines)(const bn_job *job, const bn_worker *worker, int64_t first, int64_t end);
 };
 
-extern const bn_family bn_loop_family, bn_scan_family, bn_product_family, bn_depthwise_family, bn_attention_family;
+extern const bn_family bn_loop_family, bn_scan_family, bn_product_family, bn_depthwise_family, bn_attention_family, bn_winograd_family, bn_chain_family;
+
+// The back end's steps, for families that are made of others. A kernel whose result is empty binds to NULL.
+void bn_offer_tactics(const bn_cpu *cpu, const bn_group *groups, int count, bn_offers *offers);
+const bn_family *bn_family_of(const bn_tactic *tactic);
+bn_cpu_kernel *bn_prepare_kernel(const bn_cpu *cpu, bn_arena *arena, const bn_group *groups, const bn_tactic *tactic, bn_weights *weights);
+size_t bn_thread_scratch(const bn_cpu_kernel *kernel, const int64_t *symbols);
+bn_job *bn_bind_kernel(const bn_cpu_kernel *kernel, bn_arena *arena, const int64_t *symbols);
+
+// Gives a kernel its group's weights as `count` words in the named layout, which `pack` writes in so many parts.
+typedef void (*bn_part_packer)(const bn_cpu_kernel *kernel, float *packed, const void *source, int64_t part);
+void bn_pack_weights(bn_cpu_kernel *kernel, bn_arena *arena, bn_weights *weights, const char *layout, int64_t count, int64_t parts, bn_part_packer pack);
+// Points a product, whose sizes are set, at the packed weights, and has it fetch those that follow.
+void bn_use_weights(const bn_cpu_kernel *kernel, bn_matmul *product, int64_t offset);
 
 // Whether each output channel of a convolution comes from its own input channel, with weights that can be packed.
 bool bn_is_depthwise(const bn_group *group);
+// Whether a loop is as fast by lines as in its own tiles, and gives the same bits.
+bool bn_runs_by_lines(const bn_program *program);
 
 // Adds a tactic under a formatted name.
 void bn_offer(bn_offers *offers, bn_tactic tactic, const char *format, ...) BN_PRINTF(3);
 // The cost model: seconds for arithmetic at the peak rate, and for moving bytes.
 double bn_cpu_seconds(const bn_cpu *cpu, double flops, double bytes);
+
+// Into how many blocks of at most `most` to cut `total`, when each makes `across` units. Blocks are cut further,
+// down to `least`, if the threads could not share the units evenly.
+int64_t bn_block_count(const bn_cpu *cpu, int64_t total, int64_t most, int64_t least, int64_t across);
 
 // Where part `index` of `count` nearly equal parts of `total` begins.
 static inline int64_t bn_part_start(int64_t total, int64_t count, int64_t index) {
@@ -89,7 +125,8 @@ static inline int64_t bn_size_at(bn_dim size, const int64_t *symbols) {
 
 // An operand with its sizes known.
 typedef struct {
-  int buffer, rank;
+  const bn_buffer *buffer;
+  int rank;
   bn_dtype type;
   size_t element_size;
   int64_t offset, dims[BN_MAX_RANK], strides[BN_MAX_RANK];
@@ -98,5 +135,5 @@ typedef struct {
 bn_strided bn_bind_operand(const bn_operand *operand, const int64_t *symbols);
 
 static inline const void *bn_operand_at(const bn_strided *operand, const bn_worker *worker, int64_t offset) {
-  return bn_element(worker->addresses[operand->buffer], operand->offset + offset, operand->element_size);
+  return bn_element(bn_address(worker, operand->buffer), operand->offset + offset, operand->element_size);
 }

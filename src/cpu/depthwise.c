@@ -38,16 +38,12 @@ static void offer(const bn_cpu *cpu, const bn_group *groups, int count, bn_offer
   bn_offer(offers, (bn_tactic){.span = 1, .estimate = seconds}, "depthwise");
 }
 
-static void pack_weights(void *packed, const void *source, const bn_operand *operand, const void *user) {
-  (void)operand;
-  const bn_cpu_kernel *kernel = user;
+static void pack_vector(const bn_cpu_kernel *kernel, float *packed, const void *source, int64_t vector) {
   const bn_isa *isa = kernel->cpu->isa;
   bn_geometry shape = bn_geometry_of(kernel->group, NULL);
-  float *to = packed;
-  for (int64_t channel = 0; channel < shape.groups; channel += isa->lanes) {
-    for (int64_t tap = 0; tap < shape.y.taps * shape.x.taps; tap++, to += isa->lanes)
-      bn_pack_panel(isa, to, bn_tap_matrix(&shape, source, tap, 0, channel), 1,
-                    BN_MIN(isa->lanes, shape.groups - channel));
+  int64_t taps = shape.y.taps * shape.x.taps, channel = vector * isa->lanes;
+  for (int64_t tap = 0; tap < taps; tap++) {
+    bn_pack_panel(isa, packed + channel * taps + tap * isa->lanes, bn_tap_matrix(&shape, source, tap, 0, channel), 1, BN_MIN(isa->lanes, shape.groups - channel));
   }
 }
 
@@ -55,9 +51,8 @@ static void prepare(bn_cpu_kernel *base, bn_arena *arena, const bn_tactic *tacti
   (void)tactic;
   ((depthwise_kernel *)base)->epilogue = bn_split_epilogue(base->cpu, arena, base->group);
   bn_geometry shape = bn_geometry_of(base->group, NULL);
-  base->weights_size = BN_ROUND_UP(shape.groups, base->cpu->isa->lanes) * shape.y.taps * shape.x.taps * sizeof(float);
-  base->weights =
-      bn_weights_packed(weights, arena, &base->group->operands[1], "depthwise", base->weights_size, pack_weights, base);
+  int64_t lanes = base->cpu->isa->lanes, vectors = BN_CEIL_DIV(shape.groups, lanes);
+bn_pack_weights(base, arena, weights, "depthwise", vectors * lanes * shape.y.taps * shape.x.taps, vectors, pack_vector);
 }
 
 static depthwise_layout layout_of(const bn_cpu_kernel *kernel, const int64_t *symbols) {
@@ -80,11 +75,10 @@ static bn_job *bind(const bn_cpu_kernel *kernel, bn_arena *arena, const int64_t 
   job->layout = layout_of(kernel, symbols);
   job->epilogue = bn_bind_epilogue(&((const depthwise_kernel *)kernel)->epilogue, arena, symbols);
   const bn_geometry *shape = &job->layout.shape;
-  int64_t images = shape->input.dims[0], threads = kernel->cpu->threads;
+  int64_t images = shape->input.dims[0];
   job->strips = BN_CEIL_DIV(shape->groups, STRIP);
-  job->bands = BN_CEIL_DIV(shape->y.out_size, job->layout.band_rows);
-  if (images < threads) job->bands = BN_MIN(shape->y.out_size, BN_ROUND_UP(job->bands, threads));
-  job->base.units = images * job->bands * job->strips;
+  job->bands = bn_block_count(kernel->cpu, shape->y.out_size, job->layout.band_rows, 1, images);
+job->base.units = images * job->bands * job->strips;
   double vectors = (double)(shape->rows * BN_CEIL_DIV(shape->groups, kernel->cpu->isa->lanes));
   job->base.cycles = vectors * (double)(shape->y.taps * shape->x.taps + 4);
   return &job->base;
@@ -122,7 +116,7 @@ static void convolve(const depthwise_job *job, const bn_worker *worker, int64_t 
                        .x = shape->x,
                        .input = bn_operand_at(&shape->input, worker, 0),
                        .origin = image * shape->image_step + channel,
-                       .weights = (const float *)kernel->weights + channel * shape->y.taps * shape->x.taps,
+                       .weights = kernel->weights + channel * shape->y.taps * shape->x.taps,
                        .first_row = first_row,
                        .rows = rows,
                        .finish = bn_begin_block(&job->epilogue, worker, pixel, channel, end - channel)};
@@ -139,4 +133,13 @@ static void run(const bn_job *base, const bn_worker *worker, int64_t unit) {
            unit % job->strips);
 }
 
-const bn_family bn_depthwise_family = {sizeof(depthwise_kernel), offer, prepare, scratch_size, bind, run};
+static void run_lines(const bn_job *base, const bn_worker *worker, int64_t first, int64_t end) {
+  const depthwise_job *job = (const depthwise_job *)base;
+  int64_t height = job->layout.shape.y.out_size;
+  for (int64_t line = first, rows; line < end; line += rows) {
+    rows = BN_MIN(BN_MIN(end - line, height - line % height), job->layout.band_rows);
+    for (int64_t strip = 0; strip < job->strips; strip++) convolve(job, worker, line / height, line % height, rows, strip);
+  }
+}
+
+const bn_family bn_depthwise_family = {sizeof(depthwise_kernel), offer, prepare, scratch_size, bind, run, run_lines};

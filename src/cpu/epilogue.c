@@ -77,7 +77,7 @@ static bn_tile locate(const bn_bound_code *rest, const bn_worker *worker, int in
   if (index < 0) return (bn_tile){0};
   const bn_position *at = &rest->positions[index];
   int64_t stride = at->strides[rest->rank - 2];
-  const void *base = worker->addresses[rest->code->program->code[index].buffer->index];
+  const void *base = bn_address(worker, rest->code->program->code[index].buffer);
   return (bn_tile){bn_element(base, at->offset + row * stride + column, sizeof(float)), stride, 1};
 }
 

@@ -4,7 +4,7 @@
 
 bn_strided bn_bind_operand(const bn_operand *operand, const int64_t *symbols) {
   bn_dtype type = operand->buffer->type;
-  bn_strided bound = {operand->buffer->index, operand->rank, type, burnish_dtype_size(type),
+  bn_strided bound = {operand->buffer, operand->rank, type, burnish_dtype_size(type),
                       bn_size_at(operand->at.offset, symbols)};
   for (int axis = 0; axis < operand->rank; axis++) {
     bound.dims[axis] = bn_size_at(operand->dims[axis], symbols);

@@ -146,7 +146,7 @@ static bn_tile run_check(const machine *m, const bn_step *step, int index) {
 // ---- Memory
 
 static bn_matrix matrix_of(const machine *m, const bn_buffer *buffer, ramp at) {
-  void *data = bn_element(m->worker->addresses[buffer->index], at.first, burnish_dtype_size(buffer->type));
+  void *data = bn_element(bn_address(m->worker, buffer), at.first, burnish_dtype_size(buffer->type));
   return (bn_matrix){data, buffer->type, at.row, at.column};
 }
 

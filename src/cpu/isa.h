@@ -72,6 +72,15 @@ typedef struct {
   bn_finish finish;
 } bn_depthwise;
 
+// One tile of a Winograd convolution, with `side` outputs each way and (side + 2)^2 points.
+typedef struct {
+  int side;
+  float *points;  // each is a run of channels, with room for a whole number of vectors
+  int64_t point_step;
+  int64_t y_step, x_step;            // in the input; for the output, only y_step, in pixels
+  int64_t top, bottom, left, right;  // the image's edges, from the tile's corner
+} bn_winograd_tile;
+
 // One block of keys in a softmax that is taken block by block.
 typedef struct {
   float *scores;  // replaced by exp(scale * score + bias - peak); rows have room for a whole number of vectors
@@ -105,6 +114,11 @@ typedef struct {
   void (*matmul)(const bn_matmul *product);
   void (*depthwise)(const bn_depthwise *conv);
   void (*softmax)(const bn_softmax *block);
+  // Transforms nine runs of `count` weights, a whole number of vectors.
+  void (*winograd_weights)(int side, float *to, int64_t point_step, const float *taps, int64_t tap_step, int64_t count);
+  // The tile's corner is at input + origin, which may lie outside the image.
+  void (*winograd_input)(const bn_winograd_tile *tile, const float *input, int64_t origin, int64_t channels);
+  void (*winograd_output)(const bn_winograd_tile *tile, const bn_finish *finish, int64_t pixel);
 } bn_isa;
 
 extern const bn_isa bn_isa_baseline, bn_isa_avx2, bn_isa_avx512;

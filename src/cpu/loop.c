@@ -13,7 +13,7 @@ typedef struct {
 
 typedef struct {
   bn_job base;
-  bn_bound_code bound;
+  bn_bound_code bound, by_lines;
   int64_t counts[BN_MAX_RANK + 1];
 } loop_job;
 
@@ -75,7 +75,7 @@ static void choose_tiles(bn_bound_code *bound) {
 static bn_job *bind(const bn_cpu_kernel *base, bn_arena *arena, const int64_t *symbols) {
   loop_job *job = BN_NEW(arena, loop_job, 1);
   bn_bound_code *bound = &job->bound;
-  *bound = bn_bind_code(&((const loop_kernel *)base)->code, arena, symbols);
+  *bound = job->by_lines = bn_bind_code(&((const loop_kernel *)base)->code, arena, symbols);
   choose_tiles(bound);
   double points = 1;
   job->base.units = 1;
@@ -96,4 +96,21 @@ static void run(const bn_job *base, const bn_worker *worker, int64_t tile) {
   bn_run_tile(&job->bound, worker, origin);
 }
 
-const bn_family bn_loop_family = {sizeof(loop_kernel), offer, prepare, scratch_size, bind, run};
+bool bn_runs_by_lines(const bn_program *program) {
+  int last = program->rank - 1;
+  bn_dim columns = program->extents[last];
+  if (program->reduced ? last == 0 || program->reduced != 1U << last || columns->min < SHORT_ROW : columns->typical < SHORT_ROW) return false;
+  for (int i = 0; i < program->count; i++) {
+    const bn_instruction *is = &program->code[i];
+    if (is->opcode == BN_LOAD && (is->at.strides[last]->min < 0 || is->at.strides[last]->max > 1)) return false;
+  }
+  return true;
+}
+
+static void run_lines(const bn_job *base, const bn_worker *worker, int64_t first, int64_t end) {
+  const bn_bound_code *bound = &((const loop_job *)base)->by_lines;
+  if (bound->code->program->rank == 1) bn_run_block(bound, worker, 0, 1, first, end - first, (bn_tile){0});
+  else bn_run_block(bound, worker, first, end - first, 0, bound->extents[bound->rank - 1], (bn_tile){0});
+}
+
+const bn_family bn_loop_family = {sizeof(loop_kernel), offer, prepare, scratch_size, bind, run, run_lines};

@@ -111,29 +111,12 @@ static void pack_pairs(const bn_isa *isa, uint32_t *to, const product_layout *l,
   }
 }
 
-typedef struct {
-  const product_kernel *kernel;
-  product_layout layout;
-  float *packed;
-  const void *source;
-} packing;
-
-static void pack_task(void *argument, int64_t index, int thread) {
-  (void)thread;
-  const packing *job = argument;
-  const product_layout *l = &job->layout;
-  const bn_isa *isa = job->kernel->base.cpu->isa;
-  panel p = panel_at(job->kernel, l, index);
-  if (job->kernel->pairs)
-    pack_pairs(isa, (uint32_t *)(job->packed + p.offset), l, job->source, p);
-  else
-    pack_depth(isa, job->packed + p.offset, &l->shape, job->source, p, 0, l->segments * l->length);
-}
-
-static void pack_weights(void *packed, const void *source, const bn_operand *operand, const void *user) {
-  (void)operand;
-  packing job = {user, layout_of(user, NULL), packed, source};
-  bn_parallel(job.kernel->base.cpu->pool, job.layout.shape.groups * job.layout.panels, pack_task, &job);
+static void pack_panel(const bn_cpu_kernel *base, float *packed, const void *source, int64_t index) {
+  const product_kernel *kernel = (const product_kernel *)base;
+  product_layout l = layout_of(kernel, NULL);
+  panel p = panel_at(kernel, &l, index);
+  if (kernel->pairs) pack_pairs(base->cpu->isa, (uint32_t *)(packed + p.offset), &l, source, p);
+  else pack_depth(base->cpu->isa, packed + p.offset, &l.shape, source, p, 0, l.segments * l.length);
 }
 
 // ---- Tactics
@@ -196,11 +179,10 @@ static void prepare(bn_cpu_kernel *base, bn_arena *arena, const bn_tactic *tacti
   kernel->joins_taps = joins_taps(group);
   if (!group->operands[1].packed) return;
   product_layout l = layout_of(kernel, NULL);
-  base->weights_size = l.shape.groups * BN_ROUND_UP(l.shape.columns, lanes) * l.segments * l.length * sizeof(float);
-  const char *name = bn_format(arena, "panels of %d in %lld groups, pairs over %lld taps", (int)kernel->panel_width,
+  int64_t count = l.shape.groups * BN_ROUND_UP(l.shape.columns, lanes) * l.segments * l.length;
+const char *name = bn_format(arena, "panels of %d in %lld groups, pairs over %lld taps", (int)kernel->panel_width,
                                (long long)l.shape.groups, kernel->pairs ? (long long)l.taps : 0);
-  base->weights =
-      bn_weights_packed(weights, arena, &group->operands[1], name, base->weights_size, pack_weights, kernel);
+  bn_pack_weights(base, arena, weights, name, count, l.shape.groups * l.panels, pack_panel);
 }
 
 static size_t scratch_size(const bn_cpu_kernel *kernel, const int64_t *symbols) {
@@ -214,12 +196,9 @@ static bn_job *bind(const bn_cpu_kernel *base, bn_arena *arena, const int64_t *s
   job->epilogue = bn_bind_epilogue(&kernel->epilogue, arena, symbols);
   const product_layout *l = &job->layout;
   const bn_geometry *shape = &l->shape;
-  int64_t across = shape->batch * shape->groups * l->panels, threads = base->cpu->threads;
-  // A few units that the threads cannot share evenly are cut further.
-  job->blocks = BN_CEIL_DIV(shape->rows, l->block_rows);
-  while (job->blocks * across < 16 * threads && job->blocks * across % threads && shape->rows / (job->blocks + 1) >= 12)
-    job->blocks++;
-  job->base.units = job->blocks * across;
+  int64_t across = shape->batch * shape->groups * l->panels;
+ job->blocks = bn_block_count(base->cpu, shape->rows, l->block_rows, 12, across);
+job->base.units = job->blocks * across;
   double steps = (double)(shape->batch * shape->groups * BN_CEIL_DIV(shape->columns, base->cpu->isa->lanes)) *
                  (double)(l->segments * l->length + 4);
   job->base.cycles = steps * (double)(shape->rows + 4) / 2;
@@ -293,17 +272,13 @@ static void find_panel(const product_job *job, const bn_worker *worker, bn_matmu
                        int64_t first) {
   const bn_cpu_kernel *kernel = job->base.kernel;
   const bn_geometry *shape = &job->layout.shape;
-  int64_t depth = m->segments * m->length;
+  
   m->b_row = p.width;
   if (kernel->weights) {
-    // What follows in the packed weights is what this thread is likely to need next.
-    size_t end = (p.offset + (first + depth) * p.width) * sizeof(float), next = end == kernel->weights_size ? 0 : end;
-    m->b = (const float *)kernel->weights + p.offset + first * p.width;
-    m->ahead = (const char *)kernel->weights + next;
-    m->ahead_size = (int64_t)BN_MIN(depth * p.width * sizeof(float), kernel->weights_size - next);
-    return;
+    bn_use_weights(kernel, m, p.offset + first * p.width);
+return;
   }
-  const void *weights = bn_element(worker->addresses[shape->weights.buffer], bn_batch_offset(&shape->weights, batch),
+  const void *weights = bn_element(bn_address(worker, shape->weights.buffer), bn_batch_offset(&shape->weights, batch),
                                    shape->weights.element_size);
   bool readable = kernel->group->kind == BN_DOT_GROUP && shape->weights.type == BURNISH_FLOAT32 &&
                   shape->column_step == 1 && p.columns == p.width;
@@ -312,7 +287,7 @@ static void find_panel(const product_job *job, const bn_worker *worker, bn_matmu
     m->b_row = shape->channel_step;
   } else {
     float *packed = (float *)(worker->scratch + job->layout.panel);
-    pack_depth(kernel->cpu->isa, packed, shape, weights, p, first, depth);
+    pack_depth(kernel->cpu->isa, packed, shape, weights, p, first, m->segments * m->length);
     m->b = packed;
   }
 }
@@ -362,4 +337,15 @@ static void run(const bn_job *base, const bn_worker *worker, int64_t unit) {
   multiply(job, worker, batch, row, rows, unit % across);
 }
 
-const bn_family bn_product_family = {sizeof(product_kernel), offer, prepare, scratch_size, bind, run};
+static void run_lines(const bn_job *base, const bn_worker *worker, int64_t first, int64_t end) {
+  const product_job *job = (const product_job *)base;
+  const product_layout *l = &job->layout;
+  int64_t blocks = BN_CEIL_DIV(end - first, l->block_rows);
+  for (int64_t block = 0, row = first, rows; block < blocks; block++, row += rows) {
+    rows = first + bn_part_start(end - first, blocks, block + 1) - row;
+    if (!l->plain) stage_rows(job, worker, 0, row, rows);
+    for (int64_t index = 0; index < l->shape.groups * l->panels; index++) multiply(job, worker, 0, row, rows, index);
+  }
+}
+
+const bn_family bn_product_family = {sizeof(product_kernel), offer, prepare, scratch_size, bind, run, run_lines};

@@ -1,5 +1,5 @@
 // Compiled once for each instruction set, with BN_ISA naming the table.
-#include "cpu/simd/products.h"
+#include "cpu/simd/winograd.h"
 
 #define LIST_TILE_FUNCTION(name, ...) [BN_##name##_FN] = tile_##name,
 
@@ -21,4 +21,7 @@ const bn_isa BN_ISA = {
     .matmul = matmul,
     .depthwise = depthwise,
     .softmax = softmax,
+.winograd_weights = winograd_weights,
+.winograd_input = winograd_input,
+.winograd_output = winograd_output,
 };

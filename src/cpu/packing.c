@@ -1,0 +1,39 @@
+// Packed weights: making them on all threads, and streaming through them.
+#include "cpu/cpu.h"
+
+typedef struct {
+  const bn_cpu_kernel *kernel;
+  bn_part_packer pack;
+  int64_t parts;
+  float *packed;
+  const void *source;
+} packing;
+
+static void pack_part(void *argument, int64_t part, int thread) {
+  (void)thread;
+  const packing *job = argument;
+  job->pack(job->kernel, job->packed, job->source, part);
+}
+
+static void pack_parts(void *packed, const void *source, const bn_operand *operand, const void *user) {
+  (void)operand;
+  packing job = *(const packing *)user;
+  job.packed = packed;
+  job.source = source;
+  bn_parallel(job.kernel->cpu->pool, job.parts, pack_part, &job);
+}
+
+void bn_pack_weights(bn_cpu_kernel *kernel, bn_arena *arena, bn_weights *weights, const char *layout, int64_t count,
+                     int64_t parts, bn_part_packer pack) {
+  kernel->weights_size = count * sizeof(float);
+  kernel->weights = bn_weights_packed(weights, arena, &kernel->group->operands[1], layout, kernel->weights_size,
+                                      pack_parts, &(packing){kernel, pack, parts});
+}
+
+void bn_use_weights(const bn_cpu_kernel *kernel, bn_matmul *product, int64_t offset) {
+  size_t size = product->segments * product->length * product->b_row * sizeof(float), next = offset * sizeof(float) + size;
+  if (next == kernel->weights_size) next = 0;
+  product->b = kernel->weights + offset;
+  product->ahead = (const char *)kernel->weights + next;
+  product->ahead_size = (int64_t)BN_MIN(size, kernel->weights_size - next);
+}

@@ -1,0 +1,130 @@
+// The transforms of Winograd's F(2x2, 3x3) and F(4x4, 3x3). The larger interpolates at 0, +-P, +-Q and infinity;
+// these P and Q lose less accuracy than 1 and 2 do. Each transform is applied down the columns, then along the rows.
+#pragma once
+
+#include "cpu/simd/products.h"
+
+#define P 0.625F
+#define Q 1.5F
+#define MAX_SPAN 6
+
+INLINE vfloat plus_times(vfloat a, float factor, vfloat b) { return fmadd(splat(factor), b, a); }
+
+// Each of these turns one line in place, for tiles of `side` outputs.
+INLINE void turn_weights(vfloat *g, int side) {
+  vfloat g0 = g[0], g1 = g[1], g2 = g[2];
+  g[side + 1] = g2;
+  if (side == 2) {
+    g[1] = (g0 + g2 + g1) * 0.5F, g[2] = (g0 + g2 - g1) * 0.5F;
+    return;
+  }
+  vfloat p = plus_times(g0, P * P, g2), q = plus_times(g0, Q * Q, g2);
+  const float p_norm = 2 * P * P * (P * P - Q * Q), q_norm = 2 * Q * Q * (Q * Q - P * P);
+  g[0] = g0 / (P * P * Q * Q);
+  g[1] = plus_times(p, P, g1) / p_norm, g[2] = plus_times(p, -P, g1) / p_norm;
+  g[3] = plus_times(q, Q, g1) / q_norm, g[4] = plus_times(q, -Q, g1) / q_norm;
+}
+
+INLINE void turn_input(vfloat *d, int side) {
+  vfloat d1 = d[1], d2 = d[2];
+  if (side == 2) {
+    d[0] -= d2, d[1] = d1 + d2, d[2] = d2 - d1, d[3] -= d1;
+    return;
+  }
+  vfloat p_even = plus_times(d[4], -Q * Q, d2), p_odd = plus_times(d[3], -Q * Q, d1);
+  vfloat q_even = plus_times(d[4], -P * P, d2), q_odd = plus_times(d[3], -P * P, d1);
+  d[0] = plus_times(plus_times(d[4], -(P * P + Q * Q), d2), P * P * Q * Q, d[0]);
+  d[5] = plus_times(plus_times(d[5], -(P * P + Q * Q), d[3]), P * P * Q * Q, d1);
+  d[1] = plus_times(p_even, P, p_odd), d[2] = plus_times(p_even, -P, p_odd);
+  d[3] = plus_times(q_even, Q, q_odd), d[4] = plus_times(q_even, -Q, q_odd);
+}
+
+INLINE void turn_output(vfloat *m, int side) {
+  vfloat p_even = m[1] + m[2], p_odd = m[1] - m[2];
+  if (side == 2) {
+    m[0] += p_even, m[1] = p_odd + m[3];
+    return;
+  }
+  vfloat q_even = m[3] + m[4], q_odd = m[3] - m[4];
+  m[0] += p_even + q_even;
+  m[1] = plus_times(p_odd * P, Q, q_odd);
+  m[2] = plus_times(p_even * (P * P), Q * Q, q_even);
+  m[3] = plus_times(plus_times(m[5], P * P * P, p_odd), Q * Q * Q, q_odd);
+}
+
+#define EACH_OF(i, count) UNROLLED for (int i = 0; i < (count); i++)
+
+// Turns the rows of `columns`, of which each has `count` entries, and stores all the points.
+INLINE void turn_rows(float *to, int64_t point_step, vfloat columns[][MAX_SPAN], int count, int side,
+                      void (*turn)(vfloat *line, int side)) {
+  EACH_OF(i, side + 2) {
+    vfloat line[MAX_SPAN];
+    EACH_OF(j, count) line[j] = columns[j][i];
+    turn(line, side);
+    EACH_OF(j, side + 2) store(to, line[j]), to += point_step;
+  }
+}
+
+INLINE void weights_of_side(float *to, int64_t point_step, const float *taps, int64_t tap_step, int64_t count, int side) {
+  for (int64_t c = 0; c < count; c += LANES) {
+    vfloat columns[3][MAX_SPAN];
+    EACH_OF(j, 3) {
+      EACH_OF(i, 3) columns[j][i] = load(taps + (i * 3 + j) * tap_step + c);
+      turn_weights(columns[j], side);
+    }
+    turn_rows(to + c, point_step, columns, 3, side, turn_weights);
+  }
+}
+
+INLINE void input_of_side(bn_winograd_tile t, const float *input, int64_t origin, int64_t channels, int side, bool whole) {
+  for (int64_t c = 0; c < channels; c += LANES) {
+    int64_t lanes = BN_MIN(LANES, channels - c);
+    vfloat columns[MAX_SPAN][MAX_SPAN];
+    EACH_OF(j, side + 2) {
+      EACH_OF(i, side + 2) {
+        bool inside = whole || (i >= t.top && i < t.bottom && j >= t.left && j < t.right);
+        columns[j][i] = inside ? load_first(input + (origin + i * t.y_step + j * t.x_step + c), lanes) : splat(0);
+      }
+      turn_input(columns[j], side);
+    }
+    turn_rows(t.points + c, t.point_step, columns, side + 2, side, turn_input);
+  }
+}
+
+INLINE void output_of_side(bn_winograd_tile t, bn_finish finish, int64_t pixel, int side) {
+  for (int64_t c = 0; c < finish.columns; c += LANES) {
+    vfloat columns[MAX_SPAN][MAX_SPAN];
+    EACH_OF(j, side + 2) {
+      EACH_OF(i, side + 2) columns[j][i] = load(t.points + (i * (side + 2) + j) * t.point_step + c);
+      turn_output(columns[j], side);
+    }
+    EACH_OF(i, side) {
+      if (i >= t.bottom) break;
+      vfloat line[MAX_SPAN];
+      tile_sums sums;
+      EACH_OF(j, side + 2) line[j] = columns[j][i];
+      turn_output(line, side);
+      EACH_OF(j, side) sums[j][0] = line[j];
+      finish_sums(sums, side, 1, BN_MIN(LANES, finish.columns - c), t.right, &finish, pixel + i * t.y_step, c);
+    }
+  }
+}
+
+static void winograd_weights(int side, float *to, int64_t point_step, const float *taps, int64_t tap_step, int64_t count) {
+  if (side == 2) weights_of_side(to, point_step, taps, tap_step, count, 2);
+  else weights_of_side(to, point_step, taps, tap_step, count, 4);
+}
+
+static void winograd_input(const bn_winograd_tile *tile, const float *input, int64_t origin, int64_t channels) {
+  bool whole = tile->top <= 0 && tile->left <= 0 && tile->bottom >= tile->side + 2 && tile->right >= tile->side + 2;
+  if (tile->side == 2) input_of_side(*tile, input, origin, channels, 2, false);
+  else if (whole) input_of_side(*tile, input, origin, channels, 4, true);
+  else input_of_side(*tile, input, origin, channels, 4, false);
+}
+
+static void winograd_output(const bn_winograd_tile *tile, const bn_finish *finish, int64_t pixel) {
+  if (tile->side == 2) output_of_side(*tile, *finish, pixel, 2);
+  else output_of_side(*tile, *finish, pixel, 4);
+  for (int64_t i = 0; i < BN_MIN(tile->side, tile->bottom); i++)
+    finish_in_cache(finish, pixel + i * tile->y_step, BN_MIN(tile->side, tile->right));
+}
