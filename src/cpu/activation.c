@@ -112,14 +112,14 @@ static bn_activation activation_of(const form *f) {
 }
 
 // `forms` holds those of instruction x and the ones after it.
-static form form_of(const bn_step *steps, const form *forms, int x, int index) {
+static form form_of(const bn_operation *steps, const form *forms, int x, int index) {
   if (index < 0) return (form){true};
   const bn_instruction *is = &steps[index].is;
   if (is->opcode == BN_LITERAL) return (form){isfinite(steps[index].literal.float32), {{steps[index].literal.float32}}};
   return index >= x ? forms[index - x] : (form){0};
 }
 
-void bn_find_activations(bn_step *steps, int count) {
+void bn_find_activations(bn_operation *steps, int count) {
   // An earlier x takes in more of a chain, so the first to match an instruction keeps it.
   for (int x = 0; x < count; x++) {
     if (steps[x].is.type != BURNISH_FLOAT32 || steps[x].is.opcode == BN_LITERAL) continue;
@@ -133,7 +133,7 @@ void bn_find_activations(bn_step *steps, int count) {
       steps[i].slot = x;  // until the arguments are no longer needed
     }
   }
-  for (bn_step *step = steps; step < steps + count; step++) {
+  for (bn_operation *step = steps; step < steps + count; step++) {
     if (!step->activation.kind) continue;
     step->is.args[0] = step->slot;
     step->is.args[1] = -1;

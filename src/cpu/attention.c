@@ -73,7 +73,7 @@ static bn_job *bind(const bn_cpu_kernel *kernel, bn_arena *arena, const int64_t 
   job->layout = layout_of(kernel, symbols);
   const attention_layout *l = &job->layout;
   job->blocks = bn_block_count(kernel->cpu, l->queries, QUERY_BLOCK, STRIP, l->heads);
-job->base.units = l->heads * job->blocks;
+  job->base.units = l->heads * job->blocks;
   double scores = (double)l->heads * (double)(l->queries + 4) * (double)l->keys / kernel->cpu->isa->lanes;
   job->base.cycles = scores * (double)(l->depth + l->width + 32) / 2;
   return &job->base;

@@ -19,8 +19,9 @@
 #define COLD_MODEL_BYTES (24 << 20)
 #define TIMING_SECONDS 2e-3
 
-static const bn_family *const families[] = {&bn_loop_family, &bn_scan_family, &bn_product_family, &bn_depthwise_family,
-                                            &bn_attention_family, &bn_winograd_family, &bn_chain_family};
+static const bn_family *const families[] = {&bn_loop_family,      &bn_scan_family,      &bn_product_family,
+                                            &bn_depthwise_family, &bn_attention_family, &bn_winograd_family,
+                                            &bn_chain_family};
 
 // ---- Tactics and kernels
 
@@ -40,7 +41,9 @@ double bn_cpu_seconds(const bn_cpu *cpu, double flops, double bytes) {
 
 int64_t bn_block_count(const bn_cpu *cpu, int64_t total, int64_t most, int64_t least, int64_t across) {
   int64_t blocks = BN_CEIL_DIV(total, most);
-  while (blocks * across < (int64_t)16 * cpu->threads && blocks * across % cpu->threads && total / (blocks + 1) >= least) blocks++;
+  while (blocks * across < (int64_t)16 * cpu->threads && blocks * across % cpu->threads &&
+         total / (blocks + 1) >= least)
+    blocks++;
   return blocks;
 }
 
@@ -54,7 +57,8 @@ void bn_offer_tactics(const bn_cpu *cpu, const bn_group *groups, int count, bn_o
 
 const bn_family *bn_family_of(const bn_tactic *tactic) { return families[tactic->family]; }
 
-bn_cpu_kernel *bn_prepare_kernel(const bn_cpu *cpu, bn_arena *arena, const bn_group *groups, const bn_tactic *tactic, bn_weights *weights) {
+bn_cpu_kernel *bn_prepare_kernel(const bn_cpu *cpu, bn_arena *arena, const bn_group *groups, const bn_tactic *tactic,
+                                 bn_weights *weights) {
   const bn_family *family = bn_family_of(tactic);
   bn_cpu_kernel *kernel = bn_allocate(arena, 1, family->kernel_size);
   *kernel = (bn_cpu_kernel){.family = family, .cpu = cpu, .group = groups + tactic->span - 1};
@@ -82,7 +86,8 @@ static void offer(bn_backend *backend, const bn_group *groups, int count, bn_off
   bn_offer_tactics((const bn_cpu *)backend, groups, count, offers);
 }
 
-static bn_kernel *prepare(bn_backend *backend, bn_arena *arena, const bn_group *groups, const bn_tactic *tactic, bn_weights *weights) {
+static bn_kernel *prepare(bn_backend *backend, bn_arena *arena, const bn_group *groups, const bn_tactic *tactic,
+                          bn_weights *weights) {
   return &bn_prepare_kernel((const bn_cpu *)backend, arena, groups, tactic, weights)->base;
 }
 
@@ -128,8 +133,8 @@ static bn_recording *record(bn_backend *backend, bn_arena *arena, bn_kernel *con
   for (int i = 0; i < count; i++) {
     const bn_cpu_kernel *kernel = (const bn_cpu_kernel *)kernels[i];
     const bn_job *job = bn_bind_kernel(kernel, arena, frame->symbols);
- if (!job) continue;
-recording->jobs[i] = (recorded_job){job, task_count(cpu, job)};
+    if (!job) continue;
+    recording->jobs[i] = (recorded_job){job, task_count(cpu, job)};
     size_t scratch = bn_thread_scratch(kernel, frame->symbols);
     recording->scratch = BN_MAX(recording->scratch, scratch);
   }

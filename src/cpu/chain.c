@@ -54,8 +54,9 @@ static bool is_dense(int rank, const bn_dim *dims, const bn_affine *at, bn_dim c
 
 static bool is_stage(const bn_group *group) {
   const bn_program *program = &group->program;
-  if (group->kind == BN_LOOP_GROUP ? !bn_runs_by_lines(program)
-                                   : (group->kind != BN_DOT_GROUP && group->kind != BN_CONV_GROUP) || !group->operands[1].packed)
+  if (group->kind == BN_LOOP_GROUP
+          ? !bn_runs_by_lines(program)
+          : (group->kind != BN_DOT_GROUP && group->kind != BN_CONV_GROUP) || !group->operands[1].packed)
     return false;
   return group->result->count->typical > 0 &&
          is_dense(program->rank, program->extents, &program->code[program->count - 1].at, group->result->count);
@@ -138,8 +139,8 @@ static int64_t input_row(const bn_conv_axis *y, int64_t row, bool past_last) {
 }
 
 static void find_lines(const chain_kernel *kernel, const chain_layout *l, int64_t band, range *lines) {
-  lines[kernel->count - 1] = (range){bn_part_start(l->steps, l->bands, band) * l->step,
-                                     bn_part_start(l->steps, l->bands, band + 1) * l->step};
+  lines[kernel->count - 1] =
+      (range){bn_part_start(l->steps, l->bands, band) * l->step, bn_part_start(l->steps, l->bands, band + 1) * l->step};
   for (int i = kernel->count - 1; i > 0; i--) {
     const bn_geometry *shape = &l->stages[i].shape;
     range rows = lines[i];

@@ -38,11 +38,11 @@ typedef struct bn_family bn_family;
 
 // Each family's kernels and jobs begin with these.
 typedef struct bn_cpu_kernel {
- bn_kernel base;
+  bn_kernel base;
   const bn_family *family;
   const bn_cpu *cpu;
   const bn_group *group;  // the last that it covers
-  const float *weights;    // packed, or NULL
+  const float *weights;   // packed, or NULL
   size_t weights_size;
   const struct bn_cpu_kernel *const *parts;  // the kernels that it is made of
   int part_count;
@@ -72,18 +72,21 @@ struct bn_family {
   void (*run_lines)(const bn_job *job, const bn_worker *worker, int64_t first, int64_t end);
 };
 
-extern const bn_family bn_loop_family, bn_scan_family, bn_product_family, bn_depthwise_family, bn_attention_family, bn_winograd_family, bn_chain_family;
+extern const bn_family bn_loop_family, bn_scan_family, bn_product_family, bn_depthwise_family, bn_attention_family,
+    bn_winograd_family, bn_chain_family;
 
 // The back end's steps, for families that are made of others. A kernel whose result is empty binds to NULL.
 void bn_offer_tactics(const bn_cpu *cpu, const bn_group *groups, int count, bn_offers *offers);
 const bn_family *bn_family_of(const bn_tactic *tactic);
-bn_cpu_kernel *bn_prepare_kernel(const bn_cpu *cpu, bn_arena *arena, const bn_group *groups, const bn_tactic *tactic, bn_weights *weights);
+bn_cpu_kernel *bn_prepare_kernel(const bn_cpu *cpu, bn_arena *arena, const bn_group *groups, const bn_tactic *tactic,
+                                 bn_weights *weights);
 size_t bn_thread_scratch(const bn_cpu_kernel *kernel, const int64_t *symbols);
 bn_job *bn_bind_kernel(const bn_cpu_kernel *kernel, bn_arena *arena, const int64_t *symbols);
 
 // Gives a kernel its group's weights as `count` words in the named layout, which `pack` writes in so many parts.
 typedef void (*bn_part_packer)(const bn_cpu_kernel *kernel, float *packed, const void *source, int64_t part);
-void bn_pack_weights(bn_cpu_kernel *kernel, bn_arena *arena, bn_weights *weights, const char *layout, int64_t count, int64_t parts, bn_part_packer pack);
+void bn_pack_weights(bn_cpu_kernel *kernel, bn_arena *arena, bn_weights *weights, const char *layout, int64_t count,
+                     int64_t parts, bn_part_packer pack);
 // Points a product, whose sizes are set, at the packed weights, and has it fetch those that follow.
 void bn_use_weights(const bn_cpu_kernel *kernel, bn_matmul *product, int64_t offset);
 

@@ -43,7 +43,8 @@ static void pack_vector(const bn_cpu_kernel *kernel, float *packed, const void *
   bn_geometry shape = bn_geometry_of(kernel->group, NULL);
   int64_t taps = shape.y.taps * shape.x.taps, channel = vector * isa->lanes;
   for (int64_t tap = 0; tap < taps; tap++) {
-    bn_pack_panel(isa, packed + channel * taps + tap * isa->lanes, bn_tap_matrix(&shape, source, tap, 0, channel), 1, BN_MIN(isa->lanes, shape.groups - channel));
+    bn_pack_panel(isa, packed + channel * taps + tap * isa->lanes, bn_tap_matrix(&shape, source, tap, 0, channel), 1,
+                  BN_MIN(isa->lanes, shape.groups - channel));
   }
 }
 
@@ -52,7 +53,8 @@ static void prepare(bn_cpu_kernel *base, bn_arena *arena, const bn_tactic *tacti
   ((depthwise_kernel *)base)->epilogue = bn_split_epilogue(base->cpu, arena, base->group);
   bn_geometry shape = bn_geometry_of(base->group, NULL);
   int64_t lanes = base->cpu->isa->lanes, vectors = BN_CEIL_DIV(shape.groups, lanes);
-bn_pack_weights(base, arena, weights, "depthwise", vectors * lanes * shape.y.taps * shape.x.taps, vectors, pack_vector);
+  bn_pack_weights(base, arena, weights, "depthwise", vectors * lanes * shape.y.taps * shape.x.taps, vectors,
+                  pack_vector);
 }
 
 static depthwise_layout layout_of(const bn_cpu_kernel *kernel, const int64_t *symbols) {
@@ -78,7 +80,7 @@ static bn_job *bind(const bn_cpu_kernel *kernel, bn_arena *arena, const int64_t 
   int64_t images = shape->input.dims[0];
   job->strips = BN_CEIL_DIV(shape->groups, STRIP);
   job->bands = bn_block_count(kernel->cpu, shape->y.out_size, job->layout.band_rows, 1, images);
-job->base.units = images * job->bands * job->strips;
+  job->base.units = images * job->bands * job->strips;
   double vectors = (double)(shape->rows * BN_CEIL_DIV(shape->groups, kernel->cpu->isa->lanes));
   job->base.cycles = vectors * (double)(shape->y.taps * shape->x.taps + 4);
   return &job->base;
@@ -138,7 +140,8 @@ static void run_lines(const bn_job *base, const bn_worker *worker, int64_t first
   int64_t height = job->layout.shape.y.out_size;
   for (int64_t line = first, rows; line < end; line += rows) {
     rows = BN_MIN(BN_MIN(end - line, height - line % height), job->layout.band_rows);
-    for (int64_t strip = 0; strip < job->strips; strip++) convolve(job, worker, line / height, line % height, rows, strip);
+    for (int64_t strip = 0; strip < job->strips; strip++)
+      convolve(job, worker, line / height, line % height, rows, strip);
   }
 }
 

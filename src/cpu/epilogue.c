@@ -15,7 +15,7 @@ bool bn_stores_directly(const bn_group *group) {
 }
 
 // The step that alone uses `value`, or NULL.
-static bn_step *only_user(const bn_code *code, int value) {
+static bn_operation *only_user(const bn_code *code, int value) {
   for (int i = value + 1; i < code->count && code->steps[value].uses == 1; i++) {
     const int *args = code->steps[i].is.args;
     if (code->steps[i].passes && (args[0] == value || args[1] == value || args[2] == value)) return &code->steps[i];
@@ -53,7 +53,8 @@ bn_epilogue bn_split_epilogue(const bn_cpu *cpu, bn_arena *arena, const bn_group
   }
   BN_ASSERT(value >= 0);
   // Each step that is absorbed becomes the product.
-  for (bn_step *user; !epilogue.activation.kind && (user = only_user(code, value)); value = (int)(user - code->steps)) {
+  for (bn_operation *user; !epilogue.activation.kind && (user = only_user(code, value));
+       value = (int)(user - code->steps)) {
     if (!user->activation.kind && !absorb_sum(&epilogue, &user->is, value)) break;
     epilogue.activation = user->activation;
     user->is = code->steps[value].is;

@@ -104,7 +104,7 @@ static bn_tile write_positions(const machine *m, int64_t *to, ramp at, bn_tile a
   return dense(to, size);
 }
 
-static bn_tile run_inside(const machine *m, const bn_step *step, int index) {
+static bn_tile run_inside(const machine *m, const bn_operation *step, int index) {
   bn_tile added = input_or(m, step->is.args[0], &zero), guard = input_or(m, step->is.guard, &yes);
   int64_t limit = m->bound->positions[index].limit;
   ramp at = ramp_of(m, index);
@@ -126,7 +126,7 @@ static bn_tile run_inside(const machine *m, const bn_step *step, int index) {
   return dense(out, size);
 }
 
-static bn_tile run_check(const machine *m, const bn_step *step, int index) {
+static bn_tile run_check(const machine *m, const bn_operation *step, int index) {
   bn_tile inputs[] = {m->values[step->is.args[0]], input_or(m, step->is.guard, &yes)};
   shape size = shape_of(m, inputs, 2);
   int64_t *out = slot(m, step->slot), limit = m->bound->positions[index].limit;
@@ -165,7 +165,7 @@ static void load_rows(const machine *m, void *out, bn_matrix from, bn_tile added
   }
 }
 
-static bn_tile run_load(const machine *m, const bn_step *step, int index) {
+static bn_tile run_load(const machine *m, const bn_operation *step, int index) {
   bn_tile added = input_or(m, step->is.args[0], &zero), guard = input_or(m, step->is.guard, &yes);
   if (is_uniform(guard) && !holds(guard, 0, 0)) return uniform(&zero);
   ramp at = ramp_of(m, index);
@@ -191,7 +191,7 @@ static bn_tile run_load(const machine *m, const bn_step *step, int index) {
   return dense(out, size);
 }
 
-static void run_store(const machine *m, const bn_step *step, int index) {
+static void run_store(const machine *m, const bn_operation *step, int index) {
   bn_matrix to = matrix_of(m, step->is.buffer, ramp_of(m, index));
   bn_tile value = m->values[step->is.args[0]];
   if (value.data == to.data && value.row == to.row && value.column == to.column) return;  // computed in place
@@ -201,7 +201,7 @@ static void run_store(const machine *m, const bn_step *step, int index) {
 // ---- Arithmetic
 
 // The value that is stored is computed straight into the result, where that has its type and its shape.
-static bn_tile destination(const machine *m, const bn_step *step, int index, shape size) {
+static bn_tile destination(const machine *m, const bn_operation *step, int index, shape size) {
   int last = m->bound->code->count - 1;
   const bn_instruction *store = &m->bound->code->steps[last].is;
   if (store->args[0] == index && bn_is_value_type(store->buffer->type)) {
@@ -211,7 +211,7 @@ static bn_tile destination(const machine *m, const bn_step *step, int index, sha
   return dense(slot(m, step->slot), size);
 }
 
-static bn_tile run_apply(const machine *m, const bn_step *step, int index) {
+static bn_tile run_apply(const machine *m, const bn_operation *step, int index) {
   bn_tile tiles[4], *args = tiles + 1;
   int arity = 0;
   for (; arity < 3 && step->is.args[arity] >= 0; arity++) args[arity] = m->values[step->is.args[arity]];
@@ -226,7 +226,7 @@ static bn_tile run_apply(const machine *m, const bn_step *step, int index) {
   return out;
 }
 
-static bn_tile run_convert(const machine *m, const bn_step *step) {
+static bn_tile run_convert(const machine *m, const bn_operation *step) {
   bn_tile x = m->values[step->is.args[0]];
   bn_dtype type = m->bound->code->steps[step->is.args[0]].is.type;
   shape size = shape_of(m, &x, 1);
@@ -249,7 +249,7 @@ static shape folded_shape(const machine *m) {
                  is_reduced(bound, bound->column_axis) ? 1 : m->size.columns};
 }
 
-static void fill_identity(const bn_step *step, void *out, int64_t count) {
+static void fill_identity(const bn_operation *step, void *out, int64_t count) {
   if (step->is.type == BURNISH_FLOAT32) {
     for (int64_t i = 0; i < count; i++) ((float *)out)[i] = step->literal.float32;
   } else {
@@ -258,7 +258,7 @@ static void fill_identity(const bn_step *step, void *out, int64_t count) {
 }
 
 // Folds each row of x, or each column, into a dense run.
-static void fold_along(const machine *m, const bn_step *step, void *out, bn_tile x, shape size, bool rows) {
+static void fold_along(const machine *m, const bn_operation *step, void *out, bn_tile x, shape size, bool rows) {
   if (step->is.type == BURNISH_FLOAT32 && x.column) {
     (rows ? m->isa->fold_rows : m->isa->fold_columns)(step->is.function, step->literal.float32, out, x, size.rows,
                                                       size.columns);
@@ -272,7 +272,7 @@ static void fold_along(const machine *m, const bn_step *step, void *out, bn_tile
 }
 
 // Adds the tile to the FOLD's running value, or starts that.
-static bn_tile run_fold(const machine *m, const bn_step *step, bool first) {
+static bn_tile run_fold(const machine *m, const bn_operation *step, bool first) {
   shape size = folded_shape(m);
   bn_tile out = dense(slot(m, step->slot), size), x = m->values[step->is.args[0]];
   bool along_rows = size.columns < m->size.columns, along_columns = size.rows < m->size.rows;
@@ -297,7 +297,7 @@ static bn_tile run_fold(const machine *m, const bn_step *step, bool first) {
 static void carry_sums(const machine *m, int phase, bool first, bool last) {
   const bn_code *code = m->bound->code;
   shape size = folded_shape(m);
-  for (const bn_step *step = code->steps; step < code->steps + code->count; step++) {
+  for (const bn_operation *step = code->steps; step < code->steps + code->count; step++) {
     const bn_instruction *is = &step->is;
     if (is->opcode != BN_FOLD || is->phase != phase || is->function != BN_ADD_FN || is->type != BURNISH_FLOAT32)
       continue;
@@ -315,7 +315,7 @@ static void carry_sums(const machine *m, int phase, bool first, bool last) {
 static void run_steps(machine *m, uint64_t passes, bool first) {
   const bn_code *code = m->bound->code;
   for (int i = 0; i < code->count; i++) {
-    const bn_step *step = &code->steps[i];
+    const bn_operation *step = &code->steps[i];
     if (!(step->passes & passes)) continue;
     bn_tile *value = &m->values[i];
     switch (step->is.opcode) {

@@ -99,7 +99,9 @@ static void run(const bn_job *base, const bn_worker *worker, int64_t tile) {
 bool bn_runs_by_lines(const bn_program *program) {
   int last = program->rank - 1;
   bn_dim columns = program->extents[last];
-  if (program->reduced ? last == 0 || program->reduced != 1U << last || columns->min < SHORT_ROW : columns->typical < SHORT_ROW) return false;
+  if (program->reduced ? last == 0 || program->reduced != 1U << last || columns->min < SHORT_ROW
+                       : columns->typical < SHORT_ROW)
+    return false;
   for (int i = 0; i < program->count; i++) {
     const bn_instruction *is = &program->code[i];
     if (is->opcode == BN_LOAD && (is->at.strides[last]->min < 0 || is->at.strides[last]->max > 1)) return false;
@@ -109,8 +111,10 @@ bool bn_runs_by_lines(const bn_program *program) {
 
 static void run_lines(const bn_job *base, const bn_worker *worker, int64_t first, int64_t end) {
   const bn_bound_code *bound = &((const loop_job *)base)->by_lines;
-  if (bound->code->program->rank == 1) bn_run_block(bound, worker, 0, 1, first, end - first, (bn_tile){0});
-  else bn_run_block(bound, worker, first, end - first, 0, bound->extents[bound->rank - 1], (bn_tile){0});
+  if (bound->code->program->rank == 1)
+    bn_run_block(bound, worker, 0, 1, first, end - first, (bn_tile){0});
+  else
+    bn_run_block(bound, worker, first, end - first, 0, bound->extents[bound->rank - 1], (bn_tile){0});
 }
 
 const bn_family bn_loop_family = {sizeof(loop_kernel), offer, prepare, scratch_size, bind, run, run_lines};

@@ -115,8 +115,10 @@ static void pack_panel(const bn_cpu_kernel *base, float *packed, const void *sou
   const product_kernel *kernel = (const product_kernel *)base;
   product_layout l = layout_of(kernel, NULL);
   panel p = panel_at(kernel, &l, index);
-  if (kernel->pairs) pack_pairs(base->cpu->isa, (uint32_t *)(packed + p.offset), &l, source, p);
-  else pack_depth(base->cpu->isa, packed + p.offset, &l.shape, source, p, 0, l.segments * l.length);
+  if (kernel->pairs)
+    pack_pairs(base->cpu->isa, (uint32_t *)(packed + p.offset), &l, source, p);
+  else
+    pack_depth(base->cpu->isa, packed + p.offset, &l.shape, source, p, 0, l.segments * l.length);
 }
 
 // ---- Tactics
@@ -180,7 +182,7 @@ static void prepare(bn_cpu_kernel *base, bn_arena *arena, const bn_tactic *tacti
   if (!group->operands[1].packed) return;
   product_layout l = layout_of(kernel, NULL);
   int64_t count = l.shape.groups * BN_ROUND_UP(l.shape.columns, lanes) * l.segments * l.length;
-const char *name = bn_format(arena, "panels of %d in %lld groups, pairs over %lld taps", (int)kernel->panel_width,
+  const char *name = bn_format(arena, "panels of %d in %lld groups, pairs over %lld taps", (int)kernel->panel_width,
                                (long long)l.shape.groups, kernel->pairs ? (long long)l.taps : 0);
   bn_pack_weights(base, arena, weights, name, count, l.shape.groups * l.panels, pack_panel);
 }
@@ -197,8 +199,8 @@ static bn_job *bind(const bn_cpu_kernel *base, bn_arena *arena, const int64_t *s
   const product_layout *l = &job->layout;
   const bn_geometry *shape = &l->shape;
   int64_t across = shape->batch * shape->groups * l->panels;
- job->blocks = bn_block_count(base->cpu, shape->rows, l->block_rows, 12, across);
-job->base.units = job->blocks * across;
+  job->blocks = bn_block_count(base->cpu, shape->rows, l->block_rows, 12, across);
+  job->base.units = job->blocks * across;
   double steps = (double)(shape->batch * shape->groups * BN_CEIL_DIV(shape->columns, base->cpu->isa->lanes)) *
                  (double)(l->segments * l->length + 4);
   job->base.cycles = steps * (double)(shape->rows + 4) / 2;
@@ -272,11 +274,11 @@ static void find_panel(const product_job *job, const bn_worker *worker, bn_matmu
                        int64_t first) {
   const bn_cpu_kernel *kernel = job->base.kernel;
   const bn_geometry *shape = &job->layout.shape;
-  
+
   m->b_row = p.width;
   if (kernel->weights) {
     bn_use_weights(kernel, m, p.offset + first * p.width);
-return;
+    return;
   }
   const void *weights = bn_element(bn_address(worker, shape->weights.buffer), bn_batch_offset(&shape->weights, batch),
                                    shape->weights.element_size);

@@ -16,9 +16,10 @@ static bn_scalar scalar_of(const bn_instruction *literal) {
 
 bn_code bn_translate(const bn_cpu *cpu, bn_arena *arena, const bn_group *group) {
   const bn_program *program = &group->program;
-  bn_code code = {cpu->isa, program, program->count, BN_NEW(arena, bn_step, program->count), .fault = group->index + 1};
+  bn_code code = {cpu->isa, program, program->count, BN_NEW(arena, bn_operation, program->count),
+                  .fault = group->index + 1};
   for (int i = 0; i < code.count; i++) {
-    bn_step *step = &code.steps[i];
+    bn_operation *step = &code.steps[i];
     bn_instruction *is = &step->is;
     *is = program->code[i];
     if (is->opcode == BN_LITERAL) step->literal = scalar_of(is);
@@ -57,7 +58,7 @@ void bn_plan_code(bn_code *code, bn_arena *arena) {
     code->steps[i].passes = i == code->count - 1;
   }
   for (int i = code->count - 1; i >= 0; i--) {
-    bn_step *step = &code->steps[i];
+    bn_operation *step = &code->steps[i];
     if (!step->passes) continue;
     if (step->is.opcode == BN_FOLD) {
       step->passes = (uint64_t)1 << step->is.phase;
@@ -75,7 +76,7 @@ void bn_plan_code(bn_code *code, bn_arena *arena) {
   }
   code->slots = 0;
   for (int i = 0; i < code->count; i++) {
-    bn_step *step = &code->steps[i];
+    bn_operation *step = &code->steps[i];
     bn_opcode opcode = step->is.opcode;
     if (!step->passes || opcode == BN_LITERAL || opcode == BN_PRODUCT || opcode == BN_STORE) continue;
     // A FOLD outlasts its pass, so it shares with nothing. Its second slot holds the total of a long sum.

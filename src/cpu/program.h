@@ -19,13 +19,13 @@ typedef struct {
   bn_scalar literal;  // for a FOLD, its identity
   int uses, slot;
   uint64_t passes;  // bit p: the FOLDs of phase p need it. Bit 0: the STORE does
-} bn_step;
+} bn_operation;
 
 typedef struct {
   const bn_isa *isa;
   const bn_program *program;
   int count;
-  bn_step *steps;  // by instruction. Those with no passes are dead
+  bn_operation *steps;  // by instruction. Those with no passes are dead
   int phases, slots, fault;
   int64_t tile_size;  // the most points in a tile
 } bn_code;
@@ -36,7 +36,7 @@ bn_code bn_translate(const bn_cpu *cpu, bn_arena *arena, const bn_group *group);
 void bn_plan_code(bn_code *code, bn_arena *arena);
 size_t bn_code_scratch(const bn_code *code);
 // Sets the activation and args[0] of each step that computes an activation of an earlier one.
-void bn_find_activations(bn_step *steps, int count);
+void bn_find_activations(bn_operation *steps, int count);
 
 // Code with its sizes known. An extra axis of size 1 leads the domain, so that there are always two.
 typedef struct {

@@ -49,8 +49,8 @@ static void scan_strip(const scan_job *job, const bn_worker *worker, int64_t fir
   for (int64_t row = 0; row < length; row += POINTS / width) {
     int64_t rows = BN_MIN(POINTS / width, length - row), at = first + row * inner;
     bn_matrix from = {(void *)bn_operand_at(&job->x, worker, at), job->x.type, inner, 1};
-    bn_matrix to = {bn_element(bn_address(worker, result), at, burnish_dtype_size(result->type)), result->type,
-                    inner, 1};
+    bn_matrix to = {bn_element(bn_address(worker, result), at, burnish_dtype_size(result->type)), result->type, inner,
+                    1};
     bn_read_matrix(kernel->cpu->isa, values, width, from, rows, width);
     switch (bn_widened(job->x.type)) {
       case BURNISH_FLOAT32: SCAN_ROWS(float, reals) break;

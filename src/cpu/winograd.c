@@ -18,8 +18,8 @@ typedef struct {
 
 typedef struct {
   bn_geometry shape;
-  int64_t down, across, tiles;  // the first two in one image
-  int64_t input_row;            // from tile to tile
+  int64_t down, across, tiles;   // the first two in one image
+  int64_t input_row;             // from tile to tile
   int64_t input_step, sum_step;  // from point to point
   size_t inputs, sums, scratch;
 } winograd_layout;
@@ -36,7 +36,8 @@ static bool applies(const bn_group *group) {
   if (group->kind != BN_CONV_GROUP || !weights->packed || weights->buffer->type != BURNISH_FLOAT32) return false;
   const bn_window *window = &group->node->with.window;
   for (int axis = 0; axis < 2; axis++) {
-    if (!bn_dim_is(weights->dims[axis + 1], 3) || window->stride[axis] != 1 || window->dilation[axis] != 1) return false;
+    if (!bn_dim_is(weights->dims[axis + 1], 3) || window->stride[axis] != 1 || window->dilation[axis] != 1)
+      return false;
   }
   int64_t channels = weights->dims[3]->min;
   return window->groups == 1 && channels >= MIN_CHANNELS && channels <= MAX_CHANNELS &&
@@ -48,7 +49,8 @@ static void offer_side(const bn_cpu *cpu, const bn_group *group, bn_offers *offe
   const bn_isa *isa = cpu->isa;
   bn_geometry shape = bn_geometry_of(group, NULL);
   int64_t tiles = shape.input.dims[0] * BN_CEIL_DIV(shape.y.out_size, side) * BN_CEIL_DIV(shape.x.out_size, side);
-  double points = (side + 2) * (side + 2), in = (double)shape.channels, out = (double)BN_ROUND_UP(shape.columns, isa->lanes);
+  double points = (side + 2) * (side + 2), in = (double)shape.channels,
+         out = (double)BN_ROUND_UP(shape.columns, isa->lanes);
   // Transforming a point costs about as much as twelve multiply-adds.
   double flops = 2 * points * (double)tiles * (in * out + 12 * (in + out));
   double bytes = bn_group_bytes(group) + (points - 9) * in * out * sizeof(float);
@@ -90,7 +92,8 @@ static void pack_panel(const bn_cpu_kernel *base, float *packed, const void *sou
     int64_t count = BN_MIN(STEP, shape.channels - channel);
     for (int tap = 0; tap < 9; tap++)
       bn_pack_panel(isa, taps[tap], bn_tap_matrix(&shape, source, tap, channel, column), count, columns);
-    isa->winograd_weights(kernel->side, to + channel * width, shape.channels * width, taps[0], BN_COUNT(taps[0]), count * width);
+    isa->winograd_weights(kernel->side, to + channel * width, shape.channels * width, taps[0], BN_COUNT(taps[0]),
+                          count * width);
   }
 }
 
@@ -158,15 +161,19 @@ static void transform_inputs(const winograd_job *job, const bn_worker *worker, i
   for (int64_t i = 0; i < count; i++) {
     corner at = corner_of(l, kernel->side, first + i);
     int64_t top = at.y - y->before, left = at.x - x->before;
-    bn_winograd_tile tile = {kernel->side, (float *)(worker->scratch + l->inputs) + i * l->input_row, l->input_step,
-                             y->step, x->step, -top, y->size - top, -left, x->size - left};
+    bn_winograd_tile tile = {kernel->side,  (float *)(worker->scratch + l->inputs) + i * l->input_row,
+                             l->input_step, y->step,
+                             x->step,       -top,
+                             y->size - top, -left,
+                             x->size - left};
     kernel->base.cpu->isa->winograd_input(&tile, bn_operand_at(&l->shape.input, worker, 0),
-                                          at.image * l->shape.image_step + top * y->step + left * x->step, l->shape.channels);
+                                          at.image * l->shape.image_step + top * y->step + left * x->step,
+                                          l->shape.channels);
   }
 }
 
-static void transform_sums(const winograd_job *job, const bn_worker *worker, int64_t first, int64_t count, int64_t column,
-                           int64_t columns) {
+static void transform_sums(const winograd_job *job, const bn_worker *worker, int64_t first, int64_t count,
+                           int64_t column, int64_t columns) {
   const winograd_kernel *kernel = (const winograd_kernel *)job->base.kernel;
   const winograd_layout *l = &job->layout;
   int64_t height = l->shape.y.out_size, width = l->shape.x.out_size, side = kernel->side;
@@ -176,8 +183,12 @@ static void transform_sums(const winograd_job *job, const bn_worker *worker, int
     int64_t pixel = (at.image * height + at.y) * width + at.x;
     run = BN_MIN(count - done, l->across - at.x / side);
     for (int64_t i = 0; i < run; i++) {
-      bn_winograd_tile tile = {kernel->side, (float *)(worker->scratch + l->sums) + (done + i) * kernel->panel_width,
-                               l->sum_step, width, .bottom = height - at.y, .right = width - at.x - i * side};
+      bn_winograd_tile tile = {kernel->side,
+                               (float *)(worker->scratch + l->sums) + (done + i) * kernel->panel_width,
+                               l->sum_step,
+                               width,
+                               .bottom = height - at.y,
+                               .right = width - at.x - i * side};
       kernel->base.cpu->isa->winograd_output(&tile, &finish, pixel + i * side);
     }
     for (int64_t i = 0; i < BN_MIN(side, height - at.y); i++, pixel += width) {
@@ -193,13 +204,18 @@ static void run(const bn_job *base, const bn_worker *worker, int64_t unit) {
   const winograd_layout *l = &job->layout;
   const bn_isa *isa = base->kernel->cpu->isa;
   int64_t block = unit / job->panels, column = unit % job->panels * kernel->panel_width, channels = l->shape.channels;
-  int64_t first = bn_part_start(l->tiles, job->blocks, block), count = bn_part_start(l->tiles, job->blocks, block + 1) - first;
+  int64_t first = bn_part_start(l->tiles, job->blocks, block),
+          count = bn_part_start(l->tiles, job->blocks, block + 1) - first;
   if (*worker->staged != block) transform_inputs(job, worker, first, count);
   *worker->staged = block;
   int64_t columns = BN_MIN(kernel->panel_width, l->shape.columns - column), width = BN_ROUND_UP(columns, isa->lanes);
   for (int64_t point = 0; point < kernel->points; point++) {
-    bn_matmul m = {count, 1, channels, .a = (const float *)(worker->scratch + l->inputs) + point * l->input_step,
-                   .a_row = l->input_row, .b_row = width,
+    bn_matmul m = {count,
+                   1,
+                   channels,
+                   .a = (const float *)(worker->scratch + l->inputs) + point * l->input_step,
+                   .a_row = l->input_row,
+                   .b_row = width,
                    .finish = {(float *)(worker->scratch + l->sums) + point * l->sum_step, kernel->panel_width, width}};
     bn_use_weights(base->kernel, &m, (column * kernel->points + point * width) * channels);
     isa->matmul(&m);

@@ -21,7 +21,7 @@ const bn_isa BN_ISA = {
     .matmul = matmul,
     .depthwise = depthwise,
     .softmax = softmax,
-.winograd_weights = winograd_weights,
-.winograd_input = winograd_input,
-.winograd_output = winograd_output,
+    .winograd_weights = winograd_weights,
+    .winograd_input = winograd_input,
+    .winograd_output = winograd_output,
 };

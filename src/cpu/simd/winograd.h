@@ -65,7 +65,8 @@ INLINE void turn_rows(float *to, int64_t point_step, vfloat columns[][MAX_SPAN],
   }
 }
 
-INLINE void weights_of_side(float *to, int64_t point_step, const float *taps, int64_t tap_step, int64_t count, int side) {
+INLINE void weights_of_side(float *to, int64_t point_step, const float *taps, int64_t tap_step, int64_t count,
+                            int side) {
   for (int64_t c = 0; c < count; c += LANES) {
     vfloat columns[3][MAX_SPAN];
     EACH_OF(j, 3) {
@@ -76,7 +77,8 @@ INLINE void weights_of_side(float *to, int64_t point_step, const float *taps, in
   }
 }
 
-INLINE void input_of_side(bn_winograd_tile t, const float *input, int64_t origin, int64_t channels, int side, bool whole) {
+INLINE void input_of_side(bn_winograd_tile t, const float *input, int64_t origin, int64_t channels, int side,
+                          bool whole) {
   for (int64_t c = 0; c < channels; c += LANES) {
     int64_t lanes = BN_MIN(LANES, channels - c);
     vfloat columns[MAX_SPAN][MAX_SPAN];
@@ -110,21 +112,29 @@ INLINE void output_of_side(bn_winograd_tile t, bn_finish finish, int64_t pixel, 
   }
 }
 
-static void winograd_weights(int side, float *to, int64_t point_step, const float *taps, int64_t tap_step, int64_t count) {
-  if (side == 2) weights_of_side(to, point_step, taps, tap_step, count, 2);
-  else weights_of_side(to, point_step, taps, tap_step, count, 4);
+static void winograd_weights(int side, float *to, int64_t point_step, const float *taps, int64_t tap_step,
+                             int64_t count) {
+  if (side == 2)
+    weights_of_side(to, point_step, taps, tap_step, count, 2);
+  else
+    weights_of_side(to, point_step, taps, tap_step, count, 4);
 }
 
 static void winograd_input(const bn_winograd_tile *tile, const float *input, int64_t origin, int64_t channels) {
   bool whole = tile->top <= 0 && tile->left <= 0 && tile->bottom >= tile->side + 2 && tile->right >= tile->side + 2;
-  if (tile->side == 2) input_of_side(*tile, input, origin, channels, 2, false);
-  else if (whole) input_of_side(*tile, input, origin, channels, 4, true);
-  else input_of_side(*tile, input, origin, channels, 4, false);
+  if (tile->side == 2)
+    input_of_side(*tile, input, origin, channels, 2, false);
+  else if (whole)
+    input_of_side(*tile, input, origin, channels, 4, true);
+  else
+    input_of_side(*tile, input, origin, channels, 4, false);
 }
 
 static void winograd_output(const bn_winograd_tile *tile, const bn_finish *finish, int64_t pixel) {
-  if (tile->side == 2) output_of_side(*tile, *finish, pixel, 2);
-  else output_of_side(*tile, *finish, pixel, 4);
+  if (tile->side == 2)
+    output_of_side(*tile, *finish, pixel, 2);
+  else
+    output_of_side(*tile, *finish, pixel, 4);
   for (int64_t i = 0; i < BN_MIN(tile->side, tile->bottom); i++)
     finish_in_cache(finish, pixel + i * tile->y_step, BN_MIN(tile->side, tile->right));
 }

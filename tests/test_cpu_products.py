@@ -1,0 +1,220 @@
+"""The CPU's dots, convolutions and attention, with each tactic and on each instruction set."""
+
+import numpy as np
+import pytest
+
+import burnish
+from cpu_helpers import build, compute, each_isa, each_tactic, isa, tactics_of  # noqa: F401
+from helpers import assert_close, make_model, node, normal, reference
+
+pytestmark = [each_isa, pytest.mark.usefixtures("isa")]
+
+EPILOGUES = [
+    [node("Identity", "p", "y")],
+    [node("Relu", "p", "y")],
+    [node("HardSwish", "p", "y")],
+    [node("Gelu", "p", "y")],
+    [node("Add", "p r", "s"), node("Relu", "s", "y")],
+    [node("Tanh", "p", "t"), node("Mul", "t r", "s"), node("Add", "s p", "y")],
+]
+# Rounding the operands to 16 bits leaves this much.
+TOLERANCES = {"fp32": 1e-5, "fp16": 1e-3, "bf16": 8e-3}
+
+
+def weight(*shape):
+    return normal(*shape) / np.float32(np.sqrt(max(1, np.prod(shape[1:]))))
+
+
+def check_each_tactic(model, feeds, precision="fp32"):
+    """Every tactic is right, and those that round alike agree to the bit with any number of threads."""
+    expected, by_rounding = reference(model, feeds)["y"], {}
+    for threads in (1, 3):
+        for names, y in each_tactic(model, feeds, threads=threads, precision=precision):
+            assert_close(y, expected, TOLERANCES[precision])
+            rounding = tuple(name.split(",")[0] for name in names if "winograd" in name) + ("pairs" in str(names),)
+            np.testing.assert_array_equal(y, by_rounding.setdefault(rounding, y))
+    return by_rounding
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_dots(seed):
+    random = np.random.default_rng(seed)
+    m, k, n = (random.choice(sizes) for sizes in ([1, 2, 7, 13, 50, 301], [1, 3, 16, 97, 1601], [1, 5, 33, 64, 150]))
+    feeds = {"a": normal(m, k), "r": normal(m, n, seed=1)}
+    nodes = [node("Gemm", "a w bias", "p", transB=1), *EPILOGUES[seed % len(EPILOGUES)]]
+    model = make_model(nodes, feeds, ["y"], {"w": weight(n, k), "bias": normal(n)})
+    check_each_tactic(model, feeds, ["fp32", "bf16", "fp16"][seed // len(EPILOGUES)])
+
+
+def test_every_tile_shape():
+    for n in range(8, 72, 8):
+        w = normal(11, n - 1)
+        engine = build(
+            make_model([node("MatMul", "a w", "y")], {"a": ["m", 11]}, ["y"], {"w": w}), shapes={"a": "0..8..20x11"}
+        )
+        for m in range(18):
+            assert_close(engine.run({"a": normal(m, 11)})["y"], normal(m, 11) @ w)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_batched_dots_of_dynamic_sizes(transposed, dtype):
+    nodes = [node("Transpose", "b", "t", perm=[0, 2, 1] if transposed else [0, 1, 2]), node("MatMul", "a t", "y")]
+    inputs = {"a": (dtype, [2, 1, "m", "k"]), "b": (dtype, [3, "n", "k"] if transposed else [3, "k", "n"])}
+    engine = build(make_model(nodes, inputs, ["y"]))
+    for m, k, n in [(1, 900, 64), (40, 33, 70), (300, 5, 1), (4, 0, 5), (0, 3, 3), (3, 3, 0)]:
+        a, b = normal(2, 1, m, k, dtype=dtype), normal(3, k, n, dtype=dtype)
+        y = engine.run({"a": a, "b": b.transpose(0, 2, 1).copy() if transposed else b})["y"]
+        assert_close(y, (a.astype(np.float64) @ b).astype(dtype), 1e-5 if dtype == np.float32 else 1e-3)
+
+
+def test_a_long_dot_does_not_drift():
+    a = np.full((1, 400_000), 0.1, np.float32)
+    y = compute([node("MatMul", "a b", "y")], {"a": a, "b": np.ones((400_000, 2), np.float32)})
+    np.testing.assert_allclose(y, a.sum(dtype=np.float64), rtol=2e-5)
+
+
+# channels in and out, groups, kernel, strides, dilations, padding
+CONVOLUTIONS = [
+    (3, 20, 1, (7, 7), (2, 2), (1, 1), (3, 3, 3, 3)),
+    (1, 5, 1, (2, 5), (1, 1), (1, 1), (3, 6, 0, 7)),
+    (40, 70, 1, (1, 1), (2, 2), (1, 1), (0, 0, 0, 0)),
+    (33, 17, 1, (3, 2), (1, 3), (2, 4), (1, 0, 2, 5)),
+    (100, 9, 1, (3, 3), (2, 1), (1, 1), (1, 1, 1, 1)),
+    (12, 57, 3, (3, 3), (1, 1), (1, 1), (1, 1, 1, 1)),
+    (6, 12, 6, (3, 3), (1, 1), (1, 1), (1, 1, 1, 1)),
+    (35, 35, 35, (3, 3), (1, 1), (1, 1), (1, 1, 1, 1)),
+    (150, 150, 150, (3, 3), (2, 2), (1, 1), (0, 1, 1, 0)),
+    (16, 16, 16, (5, 5), (1, 1), (1, 1), (2, 2, 2, 2)),
+    (7, 7, 7, (5, 5), (2, 2), (1, 1), (2, 2, 2, 2)),
+    (20, 20, 20, (7, 7), (1, 1), (1, 1), (3, 3, 3, 3)),
+    (20, 20, 20, (2, 4), (1, 3), (3, 2), (5, 4, 0, 1)),
+]
+
+
+def convolution(index, constant_weights=True):
+    channels, outputs, groups, kernel, strides, dilations, pads = CONVOLUTIONS[index]
+    conv = node("Conv", "x w bias", "p", group=groups, strides=strides, dilations=dilations, pads=pads)
+    feeds = {"x": normal(2, channels, 13, 22)}
+    weights = {"w": weight(outputs, channels // groups, *kernel), "bias": normal(outputs, 1, 1).ravel()}
+    feeds["r"] = normal(*reference(make_model([conv], feeds, ["p"], weights), feeds)["p"].shape, seed=1)
+    if not constant_weights:
+        feeds, weights = feeds | weights, {}
+    return make_model([conv, *EPILOGUES[index % len(EPILOGUES)]], feeds, ["y"], weights), feeds
+
+
+@pytest.mark.parametrize("index", range(len(CONVOLUTIONS)))
+def test_convolutions(index):
+    check_each_tactic(*convolution(index))
+    check_each_tactic(*convolution(index), precision="bf16")
+    check_each_tactic(*convolution(index, constant_weights=False))
+
+
+@pytest.mark.parametrize("seed", range(len(EPILOGUES)))
+def test_winograd(seed):
+    random = np.random.default_rng(seed)
+    channels, outputs = random.choice([48, 67, 90], 2)
+    pads, (height, width) = random.integers(0, 3, 4), random.integers(18, 30, 2)
+    nodes = [
+        node("Conv", "x w bias", "c", pads=pads),
+        node("Transpose", "c", "p", perm=[0, 2, 3, 1]),
+        *EPILOGUES[seed],
+    ]
+    size = (height + pads[0] + pads[2] - 2, width + pads[1] + pads[3] - 2)
+    feeds = {"x": normal(2, channels, height, width), "r": normal(2, *size, outputs)}
+    model = make_model(nodes, feeds, ["y"], {"w": weight(outputs, channels, 3, 3), "bias": normal(outputs)})
+    assert {"winograd 2x2", "winograd 4x4"} <= {rounding[0] for rounding in check_each_tactic(model, feeds)}
+
+
+def check_chain(nodes, weights, sizes, shapes, tactic, precision):
+    """A tactic over several groups is right, and gives the bits that the groups give apart."""
+    model = make_model(
+        nodes, {"x": [int(s) if s.isdigit() else f"d{i}" for i, s in enumerate(sizes.split("x"))]}, ["y"], weights
+    )
+    options = {"shapes": {"x": sizes}, "precision": precision}
+    apart = build(model, tactics="pairs" if "pairs" in str(build(model, **options).describe()) else "panels", **options)
+    for threads in (1, 3):
+        engine = build(model, tactics=tactic, threads=threads, **options)
+        for shape in shapes:
+            feeds = {"x": normal(*shape)}
+            assert any(tactic in name for name in tactics_of(engine, feeds))
+            y = engine.run(feeds)["y"]
+            assert_close(y, reference(model, feeds)["y"], 2 * TOLERANCES[precision])
+            np.testing.assert_array_equal(y, apart.run(feeds)["y"])
+
+
+@pytest.mark.parametrize(
+    ("side", "stride", "precision"), [(3, 1, "fp32"), (5, 2, "fp32"), (1, 3, "fp32"), (3, 2, "bf16")]
+)
+def test_inverted_bottleneck_depth_first(side, stride, precision):
+    nodes = [
+        node("Transpose", "x", "planes", perm=[0, 3, 1, 2]),
+        node("Conv", "planes expand", "a"),
+        node("HardSwish", "a", "b"),
+        node("Conv", "b filter", "c", group=70, strides=[stride] * 2, pads=[side // 2 + 1, side // 2] * 2),
+        node("Sigmoid", "c", "d"),
+        node("Conv", "d project", "e"),
+        node("Transpose", "e", "y", perm=[0, 2, 3, 1]),
+    ]
+    weights = {"expand": weight(70, 12, 1, 1), "filter": weight(70, 1, side, side), "project": weight(9, 70, 1, 1)}
+    shapes = [(2, 50, 41, 12), (1, 1, 1, 12), (3, 7, 60, 12), (1, 60, 3, 12)]
+    check_chain(nodes, weights, "1..2..3x1..50..60x1..41..60x12", shapes, "depth first, 3", precision)
+
+
+@pytest.mark.parametrize("prologue", [node("Softmax", "x", "a"), node("Sin", "x", "a"), node("Mul", "x scale", "a")])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_prologues(prologue, precision):
+    nodes, weights = [prologue, node("MatMul", "a w", "y")], {"w": normal(101, 30), "scale": normal(101)}
+    check_chain(
+        nodes, weights, "0..2000..3000x101", [(2000, 101), (1, 101), (777, 101), (0, 101)], "prologue", precision
+    )
+
+
+def attention_model(bias_shape, depth, width):
+    nodes = [
+        node("Transpose", "k", "kt", perm=[0, 1, 3, 2]),
+        node("MatMul", "q kt", "scores"),
+        node("Mul", "scores scale", "scaled"),
+        node("Add", "scaled bias", "biased") if bias_shape else node("Identity", "scaled", "biased"),
+        node("Softmax", "biased", "p"),
+        node("MatMul", "p v", "y"),
+    ]
+    inputs = {"q": [2, 2, "s", depth], "k": [2, 2, "t", depth], "v": [2, 2, "t", width]}
+    return make_model(nodes, inputs | ({"bias": bias_shape} if bias_shape else {}), ["y"], {"scale": np.float32(0.2)})
+
+
+@pytest.mark.parametrize(
+    ("bias_shape", "depth", "width", "precision"),
+    [
+        (None, 64, 64, "fp32"),
+        ([2, 1, 1, "t"], 20, 83, "fp32"),
+        (["s", "t"], 7, 3, "fp32"),
+        (["s", "t"], 32, 32, "bf16"),
+    ],
+)
+def test_attention(bias_shape, depth, width, precision):
+    model = attention_model(bias_shape, depth, width)
+    engine, alone = build(model, precision=precision), build(model, precision=precision, threads=1)
+    for s, t in [(2, 2), (1, 77), (50, 17), (300, 1100)]:
+        feeds = {"q": normal(2, 2, s, depth), "k": normal(2, 2, t, depth, seed=1), "v": normal(2, 2, t, width, seed=2)}
+        if bias_shape:
+            feeds["bias"] = normal(*[{"s": s, "t": t}.get(size, size) for size in bias_shape])
+            feeds["bias"][..., : t // 2] = -np.inf  # the longest has a whole block of masked keys
+        y = engine.run(feeds)["y"]
+        assert "attention" in tactics_of(engine, feeds)
+        assert_close(y, reference(model, feeds)["y"], TOLERANCES[precision])
+        np.testing.assert_array_equal(y, alone.run(feeds)["y"])
+
+
+def test_attention_is_nan_just_where_softmax_is():
+    feeds = {name: normal(2, 2, 20, 8, seed=seed) for seed, name in enumerate("qkv")} | {"bias": normal(20, 20)}
+    feeds["bias"][3], feeds["bias"][5, 19], feeds["bias"][7, 0], feeds["bias"][9] = -np.inf, np.nan, np.inf, -3e38
+    y = build(attention_model(["s", "t"], 8, 8)).run(feeds)["y"]
+    np.testing.assert_array_equal(np.isnan(y), np.broadcast_to(np.isin(np.arange(20), [3, 5, 7])[:, None], y.shape))
+    assert_close(y[:, :, 9], feeds["v"].mean(2))
+
+
+def test_an_unknown_instruction_set_is_refused(monkeypatch):
+    monkeypatch.setenv("BURNISH_CPU_ISA", "avx3")
+    with pytest.raises(burnish.OptionError, match="BURNISH_CPU_ISA is 'avx3'"):
+        compute([node("Relu", "x", "y")], {"x": normal(3)})
