@@ -31,7 +31,7 @@ def check_each_tactic(model, feeds, precision="fp32"):
     for threads in (1, 3):
         for names, y in each_tactic(model, feeds, threads=threads, precision=precision):
             assert_close(y, expected, TOLERANCES[precision])
-            rounding = tuple(name.split(",")[0] for name in names if "winograd" in name) + ("pairs" in str(names),)
+            rounding = (*(name.split(",")[0] for name in names if "winograd" in name), "pairs" in str(names))
             np.testing.assert_array_equal(y, by_rounding.setdefault(rounding, y))
     return by_rounding
 

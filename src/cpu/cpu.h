@@ -73,7 +73,7 @@ struct bn_family {
 };
 
 extern const bn_family bn_loop_family, bn_scan_family, bn_product_family, bn_depthwise_family, bn_attention_family,
-    bn_winograd_family, bn_chain_family;
+    bn_winograd_family, bn_chain_family, bn_sort_family, bn_scatter_family;
 
 // The back end's steps, for families that are made of others. A kernel whose result is empty binds to NULL.
 void bn_offer_tactics(const bn_cpu *cpu, const bn_group *groups, int count, bn_offers *offers);
