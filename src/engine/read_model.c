@@ -1,5 +1,6 @@
 // The graph and weights sections of an engine file as a model. Nothing in them is trusted: all of it goes through
 // the builder's checks.
+#include <errno.h>
 #include <limits.h>
 #include <string.h>
 
@@ -175,8 +176,10 @@ static void read_options(json_object *root, burnish_options *stored) {
 static json_object *parse(bn_arena *arena, bn_bytes text) {
   json_tokener *tokener = json_tokener_new_ex(MAX_JSON_DEPTH);
   if (!tokener) bn_fail(BURNISH_OUT_OF_MEMORY, "out of memory");
+  errno = 0;
   json_object *root = text.size < INT_MAX ? json_tokener_parse_ex(tokener, text.data, (int)text.size) : NULL;
   json_tokener_free(tokener);
+  if (!root && errno == ENOMEM) bn_fail(BURNISH_OUT_OF_MEMORY, "out of memory");
   if (!root) bn_fail(BURNISH_BAD_MODEL, "the engine's graph is damaged: it is not JSON");
   return checked(bn_json_root(arena, root), json_type_object, "graph");
 }

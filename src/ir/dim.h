@@ -49,7 +49,7 @@ static inline bool bn_dim_is(bn_dim d, int64_t value) { return d->min == value &
 bn_dim bn_dim_add(bn_dim a, bn_dim b);
 bn_dim bn_dim_sub(bn_dim a, bn_dim b);
 bn_dim bn_dim_mul(bn_dim a, bn_dim b);
-bn_dim bn_dim_div(bn_dim a, bn_dim b);  // rounds down; division by 0 gives 0
+bn_dim bn_dim_div(bn_dim a, bn_dim b);  // rounds down; a divisor of 0 gives some value, and never traps
 bn_dim bn_dim_mod(bn_dim a, bn_dim b);  // has the sign of b
 bn_dim bn_dim_min(bn_dim a, bn_dim b);
 bn_dim bn_dim_max(bn_dim a, bn_dim b);

@@ -125,25 +125,24 @@ static bn_node *merge_rule(bn_node *node, const bn_node *old, void *user) {
   return bn_slice(siblings->merged, 1, member->start, node->dims[1], 1);
 }
 
-// A product that element-wise code follows is left alone, since merging would cost it its epilogue.
+// A product that only element-wise code reads is left alone, since merging would cost it its epilogue.
 void bn_merge_siblings(bn_graph *graph, const bn_pass_settings *settings) {
   (void)settings;
   bn_arena *arena = graph->arena;
   const bn_nodes live = bn_live_nodes(graph);
   const int count = graph->nodes.count;
-  bool *has_epilogue = BN_NEW(arena, bool, count);
-  BN_EACH (output, graph->outputs) has_epilogue[(*output)->id] = true;
+  bool *is_moved = BN_NEW(arena, bool, count);
   for (int i = live.count - 1; i >= 0; i--) {
     const bn_node *node = live.items[i];
-    const bool passes_on = bn_is_elementwise(node) || (node->kind == BN_RESHAPE && has_epilogue[node->id]);
-    for (int j = 0; passes_on && j < node->input_count; j++) has_epilogue[node->inputs[j]->id] = true;
+    const bool moves = node->kind == BN_RESHAPE ? is_moved[node->id] : !bn_is_elementwise(node);
+    for (int j = 0; moves && j < node->input_count; j++) is_moved[node->inputs[j]->id] = true;
   }
   family *by_operand = BN_NEW(arena, family, count);
   bn_dim *widths = BN_NEW(arena, bn_dim, count);
   membership *memberships = BN_NEW(arena, membership, count);
   BN_EACH (each, live) {
     linear form;
-    if (has_epilogue[(*each)->id] || !match_linear(*each, &form) || form.product->kind != BN_DOT) continue;
+    if (!is_moved[(*each)->id] || !match_linear(*each, &form) || form.product->kind != BN_DOT) continue;
     const int operand = form.product->inputs[0]->id;
     bn_dim start = widths[operand] ? widths[operand] : bn_int(graph, 0);
     memberships[(*each)->id] = (membership){&by_operand[operand], start};

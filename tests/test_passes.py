@@ -1,0 +1,214 @@
+"""What the passes fuse and fold, each checked against ONNX Runtime as well."""
+
+import collections
+
+import numpy as np
+import pytest
+
+import burnish
+from helpers import assert_close, make_model, node, normal, reference, relative_error
+
+LOWEST = np.finfo(np.float32).min
+
+
+def groups(model, feeds, device, tolerance=1e-5, **options):
+    """Checks the results, and counts the fused groups by kind. One tactic may cover several."""
+    engine = burnish.build(model, device=device, tune=False, **options)
+    assert_close(engine.run(feeds), reference(model, feeds), tolerance)
+    return dict(
+        collections.Counter(kind for layer in engine.plan(feeds)["layers"] for kind in layer["kind"].split("+"))
+    )
+
+
+def integers(*values):
+    return np.array(values, np.int64)
+
+
+def conv_weights(name, outputs, inputs, side):
+    return {name: normal(outputs, inputs, side, side, seed=len(name)) / side / np.float32(inputs**0.5)}
+
+
+def test_a_residual_block_stays_channels_last_with_everything_in_epilogues(device):
+    statistics = {
+        "scale": normal(16),
+        "shift": normal(16, seed=1),
+        "mean": normal(16, seed=2),
+        "var": normal(16) ** 2 + 1,
+    }
+    nodes = [
+        node("Conv", "x w", "a", pads=[1, 1, 1, 1]),
+        node("BatchNormalization", "a scale shift mean var", "b"),
+        node("Relu", "b", "c"),
+        node("Conv", "c ww", "d", pads=[1, 1, 1, 1]),
+        node("Add", "d c", "e"),
+        node("Relu", "e", "f"),
+        node("MaxPool", "f", "g", kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]),
+        node("Conv", "g www", "h"),
+        node("GlobalAveragePool", "h", "y"),
+    ]
+    weights = statistics | conv_weights("w", 16, 8, 3) | conv_weights("ww", 16, 16, 3) | conv_weights("www", 24, 16, 1)
+    model = make_model(nodes, {"x": ["n", 8, "h", "w"]}, ["y"], weights)
+    # The loops are the change of layout at the input and the two poolings.
+    assert groups(model, {"x": normal(3, 8, 13, 10)}, device) == {"loop": 3, "conv": 2, "dot": 1}
+
+
+@pytest.mark.parametrize("axis", [-1, 1])
+def test_several_reductions_share_a_kernel(axis, device):
+    nodes = [
+        node("ReduceMean", "x axes", "mean"),
+        node("Sub", "x mean", "centred"),
+        node("Pow", "centred two", "squares"),
+        node("ReduceMean", "squares axes", "variance"),
+        node("Sqrt", "variance", "deviation"),
+        node("Div", "centred deviation", "normal"),
+        node("Softmax", "normal", "y", axis=axis),
+    ]
+    model = make_model(nodes, {"x": ["n", "s", 24]}, ["y"], {"axes": integers(axis), "two": np.float32(2)})
+    assert groups(model, {"x": normal(3, 21, 24)}, device) == {"loop": 1}
+
+
+def test_a_very_long_row_is_folded_in_two_stages(device):
+    model = make_model([node("ReduceMax", "x", "top"), node("Div", "x top", "y")], {"x": [300_001]}, ["y"])
+    assert groups(model, {"x": -1 - normal(300_001) ** 2}, device) == {"loop": 3}
+
+
+MASKINGS = {
+    "none": [node("Identity", "scores", "masked")],
+    "added": [node("Where", "keep zero lowest", "bias"), node("Add", "scores bias", "masked")],
+    "selected": [node("Where", "keep scores lowest", "masked")],
+    "infinite": [node("Where", "keep scores never", "masked")],
+}
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+@pytest.mark.parametrize("masking", MASKINGS)
+def test_attention_is_recognised_and_its_projections_merge(masking, precision, device):
+    nodes = []
+    for name, order in {"q": [0, 2, 1, 3], "k": [0, 2, 3, 1], "v": [0, 2, 1, 3]}.items():
+        nodes += [
+            node("MatMul", f"x w{name}", f"{name}0"),
+            node("Add", f"b{name} {name}0", f"{name}1"),
+            node("Reshape", f"{name}1 heads", f"{name}2"),
+            node("Transpose", f"{name}2", name, perm=order),
+        ]
+    nodes += [node("MatMul", "q k", "products"), node("Div", "products four", "scores"), *MASKINGS[masking]]
+    nodes += [
+        node("Softmax", "masked", "p"),
+        node("IsNaN", "p", "undefined"),
+        node("Where", "undefined zero p", "guarded"),
+        node("MatMul", ["guarded" if masking == "infinite" else "p", "v"], "mixed"),
+        node("Transpose", "mixed", "y", perm=[0, 2, 1, 3]),
+    ]
+    weights = {f"w{name}": normal(48, 48, seed=seed) / 7 for seed, name in enumerate("qkv")}
+    weights |= {f"b{name}": normal(48, seed=seed) for seed, name in enumerate("qkv")}
+    weights |= {"heads": integers(0, 0, 3, 16), "lowest": LOWEST}
+    weights |= {name: np.float32(value) for name, value in {"four": 4, "zero": 0, "never": -np.inf}.items()}
+    model = make_model(nodes, {"x": ["n", "s", 48], "keep": (bool, ["n", 1, 1, "s"])}, ["y"], weights)
+    keep = normal(3, 1, 1, 19) > 0
+    keep[1] = False  # a row that is masked whole
+    found = groups(
+        model, {"x": normal(3, 19, 48), "keep": keep}, device, 3e-3 if precision else 1e-5, precision=precision
+    )
+    found.pop("loop", None)
+    assert found == {"dot": 1, "attention": 1}
+
+
+def test_a_softmax_along_another_axis_is_not_attention(device):
+    nodes = [node("MatMul", "q k", "s"), node("Softmax", "s", "p", axis=1), node("MatMul", "p v", "y")]
+    feeds = {name: normal(2, 8, 8, seed=seed) for seed, name in enumerate("qkv")}
+    assert groups(make_model(nodes, feeds, ["y"]), feeds, device) == {"dot": 2, "loop": 1}
+
+
+def test_time_major_rows_cost_no_copy(device):
+    nodes = [
+        node("Transpose", "x", "steps", perm=[1, 0, 2]),
+        node("Reshape", "steps flat", "rows"),
+        node("Gemm", "rows w b", "products"),
+        node("Reshape", "products folded", "again"),
+        node("Transpose", "again", "back", perm=[1, 0, 2]),
+        node("Add", "back x", "y"),
+    ]
+    weights = {"flat": integers(-1, 16), "folded": integers(5, -1, 16), "w": normal(16, 16), "b": normal(16)}
+    assert groups(make_model(nodes, {"x": ["n", 5, 16]}, ["y"], weights), {"x": normal(3, 5, 16)}, device) == {"dot": 1}
+
+
+def test_shape_arithmetic_and_constants_need_no_kernel(device):
+    nodes = [
+        node("Shape", "x", "shape"),
+        node("Gather", "shape first", "rows"),
+        node("Mul", "rows two", "doubled"),
+        node("Concat", "doubled rest", "target", axis=0),
+        node("Reshape", "x target", "halves"),
+        node("Transpose", "w", "turned"),
+        node("MatMul", "turned w", "square"),
+        node("MatMul", "halves square", "y"),
+    ]
+    weights = {"first": integers(0), "two": integers(2), "rest": integers(-1), "w": normal(9, 8)}
+    assert groups(make_model(nodes, {"x": ["n", 16]}, ["y"], weights), {"x": normal(5, 16)}, device) == {"dot": 1}
+
+
+def test_outputs_that_are_inputs_constants_or_each_other(device):
+    nodes = [node("Relu", "x", "a"), node("Identity", "a", "b"), node("Identity", "x", "c"), node("Neg", "w", "d")]
+    nodes += [node("MatMul", "a w", "e")]
+    model = make_model(nodes, {"x": ["n", 8]}, list("edcba"), {"w": normal(8, 8)})
+    feeds = {"x": normal(3, 8)}
+    results, expected = burnish.build(model, device=device, precision="bf16").run(feeds), reference(model, feeds)
+    assert 1e-4 < relative_error(results.pop("e"), expected.pop("e")) < 1e-2
+    assert_close(results, expected, 0)  # what a product also reads is still returned exactly
+
+
+def test_sizes_that_are_named_apart_may_be_equal_or_broadcast(device):
+    model = make_model([node("Add", "a b", "y")], {"a": ["p", 4], "b": ["q", 4]}, ["y"])
+    engine = burnish.build(model, device=device, shapes={"a": "1..4..8x4", "b": "1..4..8x4"})
+    for rows in [(4, 4), (7, 7), (1, 5), (5, 1), (1, 1)]:
+        feeds = {name: normal(count, 4, seed=ord(name)) for name, count in zip("ab", rows, strict=True)}
+        assert_close(engine.run(feeds), reference(model, feeds))
+    assert len(engine.describe()["plans"]) == 3
+    with pytest.raises(burnish.InputError, match=r"'a' \[3, 4\], 'b' \[5, 4\].*cannot broadcast"):
+        engine.run({"a": normal(3, 4), "b": normal(5, 4)})
+
+
+@pytest.mark.parametrize("scale", [1e-9, 1e6])
+def test_float16_weights_are_not_scaled_out_of_range(scale, device):
+    nodes = [node("MatMul", "x w", "a"), node("Mul", "a scale", "y")]
+    model = make_model(nodes, {"x": [4, 32]}, ["y"], {"w": normal(32, 32), "scale": np.float32(scale)})
+    groups(model, {"x": normal(4, 32)}, device, 1e-3, precision="fp16")
+
+
+def test_weights_beyond_float16_keep_their_layer_in_float32(device, caplog):
+    model = make_model([node("MatMul", "x w", "y")], {"x": [4, 32]}, ["y"], {"w": normal(32, 32) * 1e5})
+    groups(model, {"x": normal(4, 32)}, device, precision="fp16")
+    assert "stays in float32" in caplog.text
+
+
+def test_squares_that_overflow_float16_are_not_stored(device):
+    nodes = [node("MatMul", "x w", "a"), node("ReduceL2", "a axes", "y")]
+    model = make_model(nodes, {"x": [4, 32]}, ["y"], {"w": normal(32, 32) * 20, "axes": integers(1)})
+    groups(model, {"x": normal(4, 32) * 20}, device, 1e-3, precision="fp16")
+
+
+def test_a_float16_model_runs_in_float32_on_request(device):
+    weights = {"w": np.eye(8, dtype=np.float16) * 1000, "u": np.eye(8, dtype=np.float16) / 1024}
+    x = np.full((2, 8), 1024, np.float16)
+    model = make_model([node("MatMul", "x w", "a"), node("MatMul", "a u", "y")], {"x": x}, ["y"], weights)
+    assert_close(burnish.build(model, device=device, precision="fp32").run({"x": x})["y"], np.full_like(x, 1000), 0)
+
+
+def test_half_precision_halves_the_file():
+    model = make_model([node("MatMul", "x w", "y")], {"x": [1, 256]}, ["y"], {"w": normal(256, 256)})
+    sizes = [len(burnish.build(model, device="cpu", precision=p).serialize()) for p in ("fp32", "fp16")]
+    assert sizes[0] - sizes[1] == pytest.approx(256 * 256 * 2, abs=1024)
+
+
+def test_activations_share_memory(device):
+    nodes = [node("MatMul", [f"x{i}", "w"], f"x{i + 1}") for i in range(20)]
+    model = make_model(nodes, {"x0": [64, 64]}, ["x20"], {"w": normal(64, 64) / 8})
+    (plan,) = burnish.build(model, device=device, tune=False).describe()["plans"]
+    longest = max(len(layer["kind"].split("+")) for layer in plan["layers"])
+    assert plan["activation_bytes"] <= (longest + 1) * 64 * 64 * 4
+
+
+def test_a_long_chain_and_a_wide_concat(device):
+    nodes = [node("Sin" if i % 2 else "Neg", f"x{i}", f"x{i + 1}") for i in range(600)]
+    nodes.append(node("Concat", [f"x{i}" for i in range(0, 601, 15)], "y", axis=1))
+    groups(make_model(nodes, {"x0": [2, 3]}, ["y"]), {"x0": normal(2, 3)}, device)
