@@ -55,7 +55,9 @@ def conv(shape, filters, kernel, sizes=(None,), constant=True, **attributes):
     weights = {"b": normal(filters)}
     if not constant:
         return Case(nodes, {"x": shape, "w": [filters, depth, *kernel]}, weights, sizes)
-    return Case(nodes, {"x": shape}, weights | {"w": weight(filters, depth, *kernel, fan_in=depth * np.prod(kernel))}, sizes)
+    return Case(
+        nodes, {"x": shape}, weights | {"w": weight(filters, depth, *kernel, fan_in=depth * np.prod(kernel))}, sizes
+    )
 
 
 def attention(heads, queries, keys, key_size, value_size, bias=None, sizes=(None,)):
@@ -133,7 +135,9 @@ def single(op_type, shape, *constants, sizes=(None,), **attributes):
 
 
 LOOPS = {
-    "broadcast": Case([node("Mul", "x r", "h"), node("Erf", "h", "y")], {"x": ["n", 5, 24], "r": [5, 1]}, sizes=(7, 1, 40)),
+    "broadcast": Case(
+        [node("Mul", "x r", "h"), node("Erf", "h", "y")], {"x": ["n", 5, 24], "r": [5, 1]}, sizes=(7, 1, 40)
+    ),
     "odd_map": single("Tanh", [3, "n"], sizes=(33, 1, 1001)),
     "transpose": single("Transpose", [3, 50, 48], perm=[0, 2, 1]),
     "odd_transpose": single("Transpose", [3, "n", 21], perm=[2, 0, 1], sizes=(19, 2, 64)),

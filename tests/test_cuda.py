@@ -107,7 +107,9 @@ def test_masked_keys_and_rows(precision, masked):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 @pytest.mark.parametrize("name", ["encoder_layer", "strided_residual"])
 def test_every_offered_tactic_compiles(name, arch):
-    families = {tactic.split()[0] for engine in each_tactic(CASES[name], "fp16", arch=arch) for tactic in tactics_of(engine)}
+    families = {
+        tactic.split()[0] for engine in each_tactic(CASES[name], "fp16", arch=arch) for tactic in tactics_of(engine)
+    }
     assert "mma.sync" in families
     assert ("wgmma" in families) == (arch == "sm_90a")
 

@@ -16,6 +16,12 @@ INLINE void barrier_wait(u64 *barrier, u32 parity) {
   asm volatile("{.reg .pred done; WAIT: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra WAIT;}"
                ::"r"(shared_address(barrier)), "r"(parity) : "memory");
 }
+// True in one thread of the warp. The compiler then knows that bulk copies need no loop over the others.
+INLINE bool is_elected() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
 INLINE void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 INLINE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 

@@ -184,7 +184,7 @@ KERNEL(RESIDENT) {
   release_next();
   const Work work;
   // The shuffle shows the compiler that a warp takes one branch.
-  const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4;
   if (threadIdx.x < STAGES) {
     barrier_init(filled(threadIdx.x), 1);
     barrier_init(emptied(threadIdx.x), 4 * GROUPS * SHARE);
@@ -199,7 +199,7 @@ KERNEL(RESIDENT) {
 
   if (warpgroup == TEAMS * GROUPS) {
     if constexpr (REALLOCATES) yield_registers<40>();
-    if (threadIdx.x == TEAMS * TEAM_THREADS) feed(p, work);
+    if (warp % 4 == 0 && is_elected()) feed(p, work);
   } else {
     if constexpr (REALLOCATES) take_registers<232>();
     consume(p, work, warpgroup);
