@@ -18,7 +18,7 @@ typedef struct {
 
 static bool claims_hold(const bn_graph *graph, const int64_t *symbols) {
   BN_EACH (claim, graph->dims.claims) {
-    if (!claim->left->segment && !claim->right->segment && !bn_claim_holds(claim, symbols)) return false;
+    if (!claim->segment && !bn_claim_holds(claim, symbols)) return false;
   }
   return true;
 }
@@ -41,7 +41,7 @@ static void lower_with_aliases(bn_arena *scratch, void *argument) {
   for (int symbol = 0; symbol < count; symbol++) aliases[symbol] = symbol;
   BN_EACH (claim, o->graph->dims.claims) {
     const int a = bn_dim_as_symbol(claim->left), b = bn_dim_as_symbol(claim->right);
-    if (!claim->equal || BN_MIN(a, b) < 0 || BN_MAX(a, b) >= count) continue;
+    if (!claim->equal || claim->segment || BN_MIN(a, b) < 0 || BN_MAX(a, b) >= count) continue;
     aliases[BN_MAX(a, b)] = BN_MIN(a, b);
     any = true;
   }

@@ -31,6 +31,7 @@ static char *reserve_activations(bn_setups *all, int segment, size_t size) {
 typedef struct {
   bn_setups *all;
   const bn_setup *previous;
+  int segment;
   const int64_t *symbols;
   bn_arena *arena;
   bn_setup *made;
@@ -41,16 +42,15 @@ static void make_setup(void *argument) {
   burnish_engine *engine = r->all->engine;
   bn_arena *arena = r->arena;
   bn_setup *setup = r->made = BN_NEW(arena, bn_setup, 1);
-  *setup = (bn_setup){arena, r->previous ? r->previous->shared : bn_hold_plan_for(engine, arena, r->symbols),
-                      r->previous ? r->previous->segment + 1 : 0};
+  *setup =
+      (bn_setup){arena, r->previous ? r->previous->shared : bn_hold_plan_for(engine, arena, r->symbols), r->segment};
   if (r->previous) bn_hold_plan(setup->shared, arena);
   const bn_plan *plan = setup->shared->plan;
   const bn_schedule *schedule = plan->schedule;
-  setup->symbol_count = schedule->graph->dims.symbols.count;
-  setup->symbols = BN_NEW(arena, int64_t, setup->symbol_count);
-  setup->next_symbols = BN_NEW(arena, int64_t, setup->symbol_count);
-  memcpy(setup->symbols, r->symbols,
-         (r->previous ? setup->symbol_count : engine->interface->symbol_count) * sizeof(int64_t));
+  const bn_graph *graph = schedule->graph;
+  setup->known_symbols =
+      r->segment < graph->exits.count ? graph->exits.items[r->segment].known_symbols : graph->dims.symbols.count;
+  setup->symbols = bn_duplicate(arena, r->symbols, setup->known_symbols * sizeof(int64_t));
   setup->addresses = bn_duplicate(arena, r->previous ? r->previous->addresses : plan->constants,
                                   schedule->buffers.count * sizeof(void *));
 
@@ -66,12 +66,8 @@ static void make_setup(void *argument) {
 }
 
 static bool matches(const bn_setup *setup, const request *r) {
-  if (!r->previous) {
-    return !setup->segment &&
-           !memcmp(setup->symbols, r->symbols, r->all->engine->interface->symbol_count * sizeof(int64_t));
-  }
-  return setup->shared == r->previous->shared && setup->segment == r->previous->segment + 1 &&
-         !memcmp(setup->symbols, r->symbols, setup->symbol_count * sizeof(int64_t));
+  if (setup->segment != r->segment || (r->previous && setup->shared != r->previous->shared)) return false;
+  return !memcmp(setup->symbols, r->symbols, setup->known_symbols * sizeof(int64_t));
 }
 
 static bn_setup *find_or_make(request r) {
@@ -94,9 +90,9 @@ static bn_setup *find_or_make(request r) {
 }
 
 bn_setup *bn_first_setup(bn_setups *all, const int64_t *input_symbols) {
-  return find_or_make((request){all, NULL, input_symbols});
+  return find_or_make((request){all, NULL, 0, input_symbols});
 }
 
-bn_setup *bn_next_setup(bn_setups *all, const bn_setup *previous) {
-  return find_or_make((request){all, previous, previous->next_symbols});
+bn_setup *bn_next_setup(bn_setups *all, const bn_setup *previous, int segment, const int64_t *symbols) {
+  return find_or_make((request){all, previous, segment, symbols});
 }

@@ -15,13 +15,12 @@ typedef struct {
   bn_arena *arena;
   bn_shared_plan *shared;
   int segment;
-  int symbol_count;  // of the plan; those that this segment does not know yet are 0
+  int known_symbols;  // those that it can depend on
   int64_t *symbols;
   void **addresses;
   bn_frame frame;
   bn_recording *recording;  // made by the first launch, when the inputs and outputs have addresses
   double *seconds;          // by step, for the profiler
-  int64_t *next_symbols;    // room for those of the next segment
   uint64_t last_use;
 } bn_setup;
 
@@ -39,6 +38,6 @@ typedef struct {
 
 // Makes the block hold `size` bytes, losing its contents if it has to grow.
 char *bn_reserve(bn_setups *all, bn_block *block, size_t size);
-// These may drop any other setup, except the one that they continue from.
+// These may drop any other setup, `previous` included.
 bn_setup *bn_first_setup(bn_setups *all, const int64_t *input_symbols);
-bn_setup *bn_next_setup(bn_setups *all, const bn_setup *previous);
+bn_setup *bn_next_setup(bn_setups *all, const bn_setup *previous, int segment, const int64_t *symbols);

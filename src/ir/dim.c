@@ -177,10 +177,11 @@ bn_dim bn_dim_less(bn_dim a, bn_dim b) {
 
 static void record_claim(bn_dim left, bn_dim right, bool equal) {
   bn_dims *dims = left->owner;
-  const uintptr_t key[] = {(uintptr_t)left, (uintptr_t)right, equal};
+  const int known = BN_MAX(left->segment, right->segment), segment = known ? BN_MAX(known, dims->floor) : 0;
+  const uintptr_t key[] = {(uintptr_t)left, (uintptr_t)right, equal, segment};
   if (bn_find(&dims->claimed, key, sizeof key)) return;
   bn_insert(&dims->claimed, key, sizeof key, dims);
-  BN_PUSH(dims->arena, dims->claims, (bn_claim){left, right, equal, dims->origin});
+  BN_PUSH(dims->arena, dims->claims, (bn_claim){left, right, equal, segment, dims->origin});
 }
 
 bool bn_claim_equal(bn_dim a, bn_dim b) {

@@ -26,6 +26,7 @@ struct bn_dim_value {
 typedef struct {
   bn_dim left, right;
   bool equal;
+  int segment;         // before which it is checked
   const char *origin;  // the operator that relies on it
 } bn_claim;
 
@@ -36,6 +37,7 @@ struct bn_dims {
   BN_LIST(bn_dim) symbols;  // run-time values are given as an array in this order
   BN_LIST(bn_claim) claims;
   bn_table claimed;
+  int floor;           // the first segment of the branch or loop that is being built
   const char *origin;  // the operator being lowered or rewritten
 };
 

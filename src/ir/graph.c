@@ -124,7 +124,9 @@ bn_node *bn_intern(bn_graph *graph, const bn_node *description) {
   bn_node draft = *description;
   check_shape(graph, &draft);
   draft.count = bn_dim_product(&graph->dims, draft.dims, draft.rank);
-  const fingerprint print = fingerprint_of(&draft);
+  fingerprint print = fingerprint_of(&draft);
+  if (!print.constant) print.segment = BN_MAX(print.segment, graph->dims.floor);
+  print.halves[1] = bn_hash_int(print.halves[1], print.segment);
   bn_node *node = bn_find(&graph->interned, print.halves, sizeof print.halves);
   if (node) return node;
 

@@ -67,7 +67,7 @@ struct bn_node {
   bool constant;         // depends on no input and no varying size
   int64_t stored;        // if constant: about how many stored elements it comes from
   const bn_dim *values;  // the elements, if it is a small integer or bool tensor that only sizes decide; else NULL
-  int segment;           // the first segment of a plan that can compute it
+  int segment;           // of a plan: the first that has its inputs and sizes, but not before the body it is in
   uint64_t hash;         // of the whole computation: the same in every graph
   const char *origin;    // the operator that first made it
   int uses;              // kept by the passes
@@ -76,22 +76,34 @@ struct bn_node {
 // Computes a constant node into dense, aligned host memory as `type`. The result lives at least as long as `arena`.
 typedef const void *(*bn_evaluator)(void *user, bn_arena *arena, bn_node *node, bn_dtype type);
 
-// An int64 tensor that is read back after its segment: its elements are the values of consecutive symbols.
+// What the host does with a node when a segment ends (see control.h).
 typedef struct {
   bn_node *node;
-  int first_symbol, segment;
+  int segment;
+  bn_node *variable;  // the input node that it is copied to
+  bool stacks;        // as a further row
+  // With no variable it is read back: its int64 elements become the values of consecutive symbols.
+  int first_symbol, floor;
   int64_t min, max;  // a value outside these is a run-time error
   const char *origin;
-} bn_readback;
+} bn_handover;
+
+// Where a segment leads: to `target`, or where there is a symbol `unless` and it is not 0, to the next one.
+typedef struct {
+  int target, unless;
+  int known_symbols;  // how many the segment can depend on
+} bn_exit;
 
 struct bn_graph {
   bn_arena *arena;
   bn_dims dims;
   bn_table interned;
-  BN_LIST(bn_node *) nodes;  // by id, dead ones too
-  BN_LIST(bn_node *) inputs;
+  BN_LIST(bn_node *) nodes;   // by id, dead ones too
+  BN_LIST(bn_node *) inputs;  // the model's, then the variables
   BN_LIST(bn_node *) outputs;
-  BN_LIST(bn_readback) readbacks;
+  BN_LIST(bn_handover) handovers;
+  BN_LIST(bn_exit) exits;  // of each segment but the last
+  int nesting;
   bn_evaluator evaluate;  // NULL in the graphs that evaluation itself makes
   void *evaluate_user;
 };
@@ -183,7 +195,7 @@ bn_node *bn_intern(bn_graph *graph, const bn_node *description);
 bool bn_is_permutation(const bn_node *node);
 // As in "float32[batch, 3]".
 const char *bn_describe(const bn_node *node);
-// The nodes that the outputs and readbacks need, inputs before their users, with `uses` counted.
+// The nodes that the outputs and handovers need, inputs before their users, with `uses` counted.
 typedef BN_LIST(bn_node *) bn_nodes;
 bn_nodes bn_live_nodes(bn_graph *graph);
 void bn_print_graph(bn_text *text, bn_graph *graph);

@@ -6,7 +6,7 @@
 bn_nodes bn_live_nodes(bn_graph *graph) {
   BN_EACH (node, graph->nodes) (*node)->uses = 0;
   BN_EACH (output, graph->outputs) (*output)->uses++;
-  BN_EACH (readback, graph->readbacks) readback->node->uses++;
+  BN_EACH (handover, graph->handovers) handover->node->uses++;
   for (int id = graph->nodes.count - 1; id >= 0; id--) {
     const bn_node *node = graph->nodes.items[id];
     for (int i = 0; node->uses && i < node->input_count; i++) node->inputs[i]->uses++;

@@ -124,7 +124,7 @@ typedef struct {
   bn_graph *graph;
   BN_LIST(bn_buffer *) buffers;
   BN_LIST(bn_group) groups;
-  bn_buffer **inputs, **outputs, **readbacks;  // as the graph lists them
+  bn_buffer **inputs, **outputs, **handovers;  // as the graph lists them
   int segment_count;
 } bn_schedule;
 

@@ -1,6 +1,6 @@
 #include "ir/values.h"
 
-enum { MAX_FOLLOWED = 64, MAX_AS_DIMS = 4096, TYPICAL_UNKNOWN_SIZE = 64 };
+enum { MAX_FOLLOWED = 64 };
 
 // Arithmetic is followed only on values this small, so that it cannot overflow.
 #define TAME ((int64_t)1 << 31)
@@ -215,36 +215,4 @@ bool bn_is_uniform(bn_node *x, double *value) {
   const void *data = x->kind == BN_CONST ? x->with.data : bn_constant_data(x);
   if (data) *value = bn_read_real(x->type, data, 0);
   return data;
-}
-
-static void read_back(bn_node *x, int64_t min, int64_t max, bn_dim *values) {
-  bn_graph *graph = x->graph;
-  x = bn_cast(x, BURNISH_INT64);
-  int first = -1;
-  BN_EACH (earlier, graph->readbacks) {
-    if (earlier->node == x && earlier->min == min && earlier->max == max) first = earlier->first_symbol;
-  }
-  if (first < 0) {
-    first = graph->dims.symbols.count;
-    const int64_t typical = BN_MIN(BN_MAX(TYPICAL_UNKNOWN_SIZE, min), max);
-    for (int i = 0; i < x->count->min; i++) {
-      bn_dim_symbol(&graph->dims, bn_format(graph->arena, "size%d", first + i), min, typical, max, x->segment + 1);
-    }
-    BN_PUSH(graph->arena, graph->readbacks, (bn_readback){x, first, x->segment, min, max, graph->dims.origin});
-  }
-  for (int i = 0; i < x->count->min; i++) values[i] = graph->dims.symbols.items[first + i];
-}
-
-const bn_dim *bn_as_dims(bn_node *x, int64_t min, int64_t max) {
-  if (x->values) return x->values;
-  if (bn_is_float(x->type)) bn_fail(BURNISH_BAD_MODEL, "expected integers, got %s", bn_describe(x));
-  const int64_t count = x->count->max;
-  if (count > MAX_AS_DIMS || !bn_dim_is_constant(x->count)) {
-    bn_fail(BURNISH_UNSUPPORTED, "expected a fixed list of at most %d sizes, got %s", MAX_AS_DIMS, bn_describe(x));
-  }
-  bn_dim *values = BN_NEW(x->graph->arena, bn_dim, count);
-  const void *data = bn_constant_data(x);
-  for (int64_t i = 0; data && i < count; i++) values[i] = bn_int(x->graph, bn_read_integer(x->type, data, i));
-  if (!data) read_back(x, min, max, values);
-  return values;
 }

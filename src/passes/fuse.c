@@ -44,16 +44,15 @@ static void place_ports(bn_fusion *fusion) {
   bn_schedule *schedule = fusion->schedule;
   schedule->inputs = BN_NEW(graph->arena, bn_buffer *, graph->inputs.count);
   schedule->outputs = BN_NEW(graph->arena, bn_buffer *, graph->outputs.count);
-  schedule->readbacks = BN_NEW(graph->arena, bn_buffer *, graph->readbacks.count);
+  schedule->handovers = BN_NEW(graph->arena, bn_buffer *, graph->handovers.count);
   for (int i = 0; i < graph->inputs.count; i++)
     schedule->inputs[i] = bind_port(fusion, graph->inputs.items[i], BN_INPUT_BUFFER, i);
   for (int i = 0; i < graph->outputs.count; i++) {
     schedule->outputs[i] = bind_port(fusion, bn_past_reshape(graph->outputs.items[i]), BN_OUTPUT_BUFFER, i);
   }
-  for (int i = 0; i < graph->readbacks.count; i++) {
-    const bn_readback *readback = &graph->readbacks.items[i];
-    schedule->readbacks[i] = bind_port(fusion, bn_past_reshape(readback->node), BN_ACTIVATION_BUFFER, i);
-    schedule->segment_count = BN_MAX(schedule->segment_count, readback->segment + 2);
+  for (int i = 0; i < graph->handovers.count; i++) {
+    const bn_handover *handover = &graph->handovers.items[i];
+    schedule->handovers[i] = bind_port(fusion, bn_past_reshape(handover->node), BN_ACTIVATION_BUFFER, i);
   }
 }
 
@@ -198,7 +197,7 @@ static void number_buffer(bn_schedule *schedule, bn_buffer *buffer) {
 
 static void order_groups(bn_schedule *schedule, bn_group *const *by_node) {
   const bn_graph *graph = schedule->graph;
-  for (int i = 0; i < graph->readbacks.count; i++) append_with_producers(schedule, by_node, schedule->readbacks[i]);
+  for (int i = 0; i < graph->handovers.count; i++) append_with_producers(schedule, by_node, schedule->handovers[i]);
   for (int i = 0; i < graph->outputs.count; i++) append_with_producers(schedule, by_node, schedule->outputs[i]);
   if (schedule->groups.count) qsort(schedule->groups.items, schedule->groups.count, sizeof(bn_group), compare_groups);
   for (int i = 0; i < graph->inputs.count; i++) number_buffer(schedule, schedule->inputs[i]);
@@ -210,7 +209,7 @@ static void order_groups(bn_schedule *schedule, bn_group *const *by_node) {
     }
     number_buffer(schedule, group->result);
   }
-  for (int i = 0; i < graph->readbacks.count; i++) schedule->readbacks[i]->last_reader = schedule->groups.count;
+  for (int i = 0; i < graph->handovers.count; i++) schedule->handovers[i]->last_reader = schedule->groups.count;
 }
 
 bn_schedule *bn_fuse(bn_graph *graph) {
@@ -218,7 +217,7 @@ bn_schedule *bn_fuse(bn_graph *graph) {
   const bn_nodes live = bn_live_nodes(graph);
   bn_fusion fusion = {graph, BN_NEW(graph->arena, bn_schedule, 1),
                       BN_NEW(graph->arena, bn_placement, graph->nodes.count), .constants.arena = graph->arena};
-  *fusion.schedule = (bn_schedule){graph, .segment_count = 1};
+  *fusion.schedule = (bn_schedule){graph, .segment_count = graph->exits.count + 1};
   place_ports(&fusion);
   place_operands(&fusion, &live);
   bn_rate_nodes(&fusion, &live);

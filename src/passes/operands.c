@@ -131,9 +131,10 @@ static bn_node *rule(bn_node *node, const bn_node *old, void *user) {
 }
 
 // A result is written by the group that computes it, unless that node is spoken for.
-static void give_own_node(promises *all, bn_table *taken, bn_node **result) {
+static void give_own_node(promises *all, bn_table *taken, bn_node **result, int segment) {
   bn_node *base = bn_past_reshape(*result);
   base->graph->dims.origin = base->origin;
+  base->graph->dims.floor = segment;
   if (base->kind == BN_INPUT || bn_is_folded_operand(base) || bn_find(taken, &base->id, sizeof base->id) ||
       !promise(all, base, base->type)) {
     *result = base = copy_of(*result, 1 + base->graph->nodes.count);
@@ -149,6 +150,6 @@ void bn_legalize_operands(bn_graph *graph) {
   }
   bn_rewrite(graph, rule, &all);
   bn_table taken = {.arena = graph->arena};
-  BN_EACH (output, graph->outputs) give_own_node(&all, &taken, output);
-  BN_EACH (readback, graph->readbacks) give_own_node(&all, &taken, &readback->node);
+  BN_EACH (output, graph->outputs) give_own_node(&all, &taken, output, 0);
+  BN_EACH (handover, graph->handovers) give_own_node(&all, &taken, &handover->node, handover->segment);
 }

@@ -30,6 +30,7 @@ bn_table bn_product_weights(bn_graph *graph) {
   const bn_nodes live = bn_live_nodes(graph);
   bool *read_exactly = BN_NEW(graph->arena, bool, graph->nodes.count);
   BN_EACH (output, graph->outputs) read_exactly[(*output)->id] = true;
+  BN_EACH (handover, graph->handovers) read_exactly[handover->node->id] = true;
   bn_table names = {.arena = graph->arena};
   for (int i = live.count - 1; i >= 0; i--) {
     const bn_node *node = live.items[i];
@@ -81,8 +82,11 @@ static bn_node *widening_rule(bn_node *node, const bn_node *old, void *user) {
 // A model in 16 bits that is asked for in another precision starts from float32.
 void bn_widen_halves(bn_graph *graph, const bn_pass_settings *settings) {
   if (!settings->precision) return;
-  bn_node **declared = bn_duplicate(graph->arena, graph->outputs.items, graph->outputs.count * sizeof(bn_node *));
+  bn_node **outputs = bn_duplicate(graph->arena, graph->outputs.items, graph->outputs.count * sizeof(bn_node *));
   bn_rewrite(graph, widening_rule, (void *)settings);
   for (int i = 0; i < graph->outputs.count; i++)
-    graph->outputs.items[i] = bn_cast(graph->outputs.items[i], declared[i]->type);
+    graph->outputs.items[i] = bn_cast(graph->outputs.items[i], outputs[i]->type);
+  BN_EACH (handover, graph->handovers) {
+    if (handover->variable) handover->node = bn_cast(handover->node, handover->variable->type);
+  }
 }

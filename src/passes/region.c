@@ -58,7 +58,8 @@ static bn_nodes explore(bn_fusion *fusion, bn_arena *arena, bn_node *root) {
   while (candidates.count) {
     bn_node *node = take_latest(&candidates);
     bn_placement *place = &fusion->of[node->id];
-    place->exclusive = node == root || place->inside_uses == node->uses;
+    // Work from an earlier segment stays there, since this one may be a loop's body.
+    place->exclusive = node == root || (place->inside_uses == node->uses && node->segment == root->segment);
     const bool has_room = region.count < (bn_is_relayout(node) ? 2 : 1) * MAX_REGION || !node->input_count;
     if (!has_room || !(place->exclusive || bn_is_relayout(node) || place->cost <= CHEAP)) {
       place->in_memory = true;

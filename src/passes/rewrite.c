@@ -14,11 +14,13 @@ void bn_rewrite(bn_graph *graph, bn_rule rule, void *user) {
     inputs.count = 0;
     for (int i = 0; i < old->input_count; i++) BN_PUSH(graph->arena, inputs, rewritten[old->inputs[i]->id]);
     graph->dims.origin = old->origin;
+    graph->dims.floor = old->segment;
     bn_node *node = inheriting(bn_rebuild(old, inputs.items), old), *replacement = rule(node, old, user);
     rewritten[old->id] = replacement ? inheriting(replacement, node) : node;
   }
+  graph->dims.floor = 0;
   BN_EACH (output, graph->outputs) *output = rewritten[(*output)->id];
-  BN_EACH (readback, graph->readbacks) readback->node = rewritten[readback->node->id];
+  BN_EACH (handover, graph->handovers) handover->node = rewritten[handover->node->id];
 }
 
 bn_node *bn_base_of(bn_node *node) {

@@ -143,6 +143,7 @@ void bn_merge_siblings(bn_graph *graph, const bn_pass_settings *settings) {
   BN_EACH (each, live) {
     linear form;
     if (!is_moved[(*each)->id] || !match_linear(*each, &form) || form.product->kind != BN_DOT) continue;
+    if ((*each)->segment != form.product->inputs[0]->segment) continue;  // its siblings may be in another branch
     const int operand = form.product->inputs[0]->id;
     bn_dim start = widths[operand] ? widths[operand] : bn_int(graph, 0);
     memberships[(*each)->id] = (membership){&by_operand[operand], start};
