@@ -14,6 +14,7 @@ typedef struct {
   bn_arena *scratch;
   bn_bytes type;
   burnish_port port;
+  const bn_format_info *format;
 } port_reading;
 
 // Some exporters give one placeholder to sizes that have nothing to do with each other.
@@ -27,7 +28,7 @@ static void read_port(void *argument) {
   bn_bytes tensor = bn_last_bytes(r->type, TYPE_TENSOR);
   if (!r->type.size) bn_fail(BURNISH_BAD_MODEL, "it has no type");
   if (!tensor.data) bn_fail(BURNISH_UNSUPPORTED, "it is not a tensor; sequences, maps and optionals are not supported");
-  port->dtype = bn_read_type(r->scratch, bn_last_integer(tensor, TENSOR_ELEMENT, 0));
+  port->dtype = bn_read_type(r->scratch, bn_last_integer(tensor, TENSOR_ELEMENT, 0), &r->format);
   bn_bytes shape = bn_last_bytes(tensor, TENSOR_SHAPE);
   port->rank = shape.data ? 0 : -1;
   BN_EACH_FIELD(field, shape) {
@@ -56,6 +57,7 @@ static void read_ports(bn_import *import, bn_bytes graph) {
       port_reading r = {import->scratch, bn_last_bytes(field.bytes, BN_VALUE_TYPE), {name}};
       bn_raise(bn_status_prefix(bn_try(read_port, &r), "input '%s'", name));
       bn_raise(burnish_builder_add_input(import->builder, &r.port));
+      if (r.format) bn_decode_input(import, name, r.format);
     }
   }
 }
@@ -87,7 +89,7 @@ static void import_model(bn_arena *scratch, void *argument) {
   check_kind(r);
   const char *folder = r->path ? dirname(bn_format(scratch, "%s", r->path)) : r->folder;
   bn_tensor_source tensors = {r->builder->arena, folder && !*folder ? "." : folder, r->path, {.arena = scratch}};
-  bn_import import = {r->builder, scratch, tensors, {.arena = scratch}};
+  bn_import import = {r->builder, scratch, tensors, {.arena = scratch}, {.arena = scratch}};
   read_ports(&import, r->graph);
   bn_import_nodes(&import, r->model, r->graph);
 }

@@ -16,13 +16,17 @@ enum { TENSOR_NAME = 8 };
 // A larger Constant becomes a weight, which the builder does not copy.
 #define LARGEST_LITERAL 1024
 
-// The main graph, or one use of a function, whose values get names of their own.
+typedef BN_LIST(burnish_operator) operator_list;
+
+// The main graph, a subgraph, or one use of a function. The values of the last two get names of their own.
 typedef struct scope {
   bn_import *import;
   const struct scope *parent;
   int number, depth;
   bn_table names, versions;
-  bn_table arguments;  // a function's attributes
+  bn_table arguments;    // the attributes of the function that it is in
+  operator_list *nodes;  // of the subgraph that it is in; NULL where they go straight to the builder
+  bool is_subgraph;
 } scope;
 
 typedef struct {
@@ -33,7 +37,8 @@ typedef struct {
 
 static scope open_scope(bn_import *import, const scope *parent) {
   bn_table empty = {.arena = import->scratch};
-  scope s = {import, parent, import->scope_count++, parent ? parent->depth + 1 : 0, empty, empty, empty};
+  scope s = {import, parent, import->scope_count++,        parent ? parent->depth + 1 : 0, empty,
+             empty,  empty,  parent ? parent->nodes : NULL};
   if (s.depth > BN_MAX_NESTING)
     bn_fail(BURNISH_UNSUPPORTED, "functions and subgraphs nest deeper than the limit of %d", BN_MAX_NESTING);
   return s;
@@ -66,10 +71,14 @@ static int version_of(const scope *s, const char *domain) {
   return 1;
 }
 
+static const char *own_name(const scope *s, const char *name) {
+  return s->parent && *name ? bn_format(s->import->scratch, "%s#%d", name, s->number) : name;
+}
+
 static const char *value_name(const scope *s, const char *name) {
-  if (!s->parent || !*name) return name;
-  const char *bound = bn_find_name(&s->names, name);
-  return bound ? bound : bn_format(s->import->scratch, "%s#%d", name, s->number);
+  if (!*name) return name;
+  const char *bound = bn_find_name(s->parent ? &s->names : &s->import->decoded, name);
+  return bound ? bound : s->is_subgraph && s->parent ? value_name(s->parent, name) : own_name(s, name);
 }
 
 static const char **value_names(const scope *s, bn_bytes message, uint32_t tag, int *count) {
@@ -120,6 +129,30 @@ static void read_strings(bn_arena *arena, bn_bytes message, uint32_t tag, burnis
   attribute->count = strings.count;
 }
 
+static void add_decoder(bn_import *import, const char *codes, const char *values, const bn_onnx_tensor *t,
+                        bool packed) {
+  const int64_t type = t->format->number;
+  const burnish_attribute attributes[] = {{"type", BURNISH_ATTRIBUTE_INTS, 1, &type},
+                                          {"shape", BURNISH_ATTRIBUTE_INTS, t->rank, t->shape}};
+  const burnish_operator op = {"burnish::Decode", 1, values, 1, 1, 1 + packed, &codes, &values, attributes};
+  bn_raise(burnish_builder_add_operator(import->builder, &op));
+}
+
+void bn_decode_input(bn_import *import, const char *name, const bn_format_info *format) {
+  const char *values = bn_format(import->scratch, "%s#values", name);
+  add_decoder(import, name, values, &(bn_onnx_tensor){.format = format}, false);
+  bn_insert_name(&import->decoded, name, values);
+}
+
+// Every weight belongs to the main graph, where subgraphs can see it.
+static void add_weight(bn_import *import, const char *name, const bn_onnx_tensor *weight) {
+  const char *stored = weight->format ? bn_format(import->scratch, "%s#codes", name) : name;
+  bn_raise(burnish_builder_add_weight(import->builder, stored, &weight->tensor));
+  if (weight->format) add_decoder(import, stored, name, weight, true);
+}
+
+static const burnish_subgraph *read_subgraph(const scope *parent, bn_bytes message);
+
 // Gives false for a reference to an attribute that the function's caller left out.
 static bool read_attribute(scope *s, bn_bytes message, burnish_attribute *attribute) {
   bn_arena *arena = s->import->scratch;
@@ -134,10 +167,13 @@ static bool read_attribute(scope *s, bn_bytes message, burnish_attribute *attrib
   if (tag == FLOAT || tag == FLOATS || tag == INT || tag == INTS) read_numbers(arena, message, tag, attribute);
   if (tag == STRING || tag == STRINGS) read_strings(arena, message, tag, attribute);
   if (tag == TENSOR) {
-    burnish_tensor tensor = bn_read_tensor(&s->import->tensors, arena, bn_last_bytes(message, TENSOR));
-    *attribute = (burnish_attribute){name, BURNISH_ATTRIBUTE_TENSOR, 1};
-    attribute->tensor = bn_duplicate(arena, &tensor, sizeof tensor);
+    bn_onnx_tensor read = bn_read_tensor(&s->import->tensors, arena, bn_last_bytes(message, TENSOR));
+    *attribute =
+        (burnish_attribute){name, BURNISH_ATTRIBUTE_TENSOR, 1, .tensor = bn_duplicate(arena, &read, sizeof read)};
   }
+  if (tag == GRAPH)
+    *attribute =
+        (burnish_attribute){name, BURNISH_ATTRIBUTE_GRAPH, 1, .graph = read_subgraph(s, bn_last_bytes(message, GRAPH))};
   return true;
 }
 
@@ -161,9 +197,19 @@ static void read_operands(void *argument) {
 
 static void emit(scope *s, const burnish_operator *op) {
   bool constant = !strcmp(op->type, "Constant") && op->attribute_count == 1 && op->output_count == 1;
-  const burnish_tensor *value = constant ? op->attributes[0].tensor : NULL;
-  if (value && bn_tensor_size(value, BURNISH_BAD_MODEL) > LARGEST_LITERAL)
-    bn_raise(burnish_builder_add_weight(s->import->builder, op->outputs[0], value));
+  for (int i = 0; i < op->attribute_count; i++) {
+    // read_attribute points at the first member.
+    const bn_onnx_tensor *value = (const bn_onnx_tensor *)op->attributes[i].tensor;
+    if (value && constant && (value->format || bn_tensor_size(&value->tensor, BURNISH_BAD_MODEL) > LARGEST_LITERAL)) {
+      add_weight(s->import, op->outputs[0], value);
+      return;
+    }
+    if (value && value->format)
+      bn_fail(BURNISH_UNSUPPORTED, "node '%s' (%s): an attribute of type %s is not supported", op->name, op->type,
+              value->format->name);
+  }
+  if (s->nodes)
+    BN_PUSH(s->import->scratch, *s->nodes, *op);
   else
     bn_raise(burnish_builder_add_operator(s->import->builder, op));
 }
@@ -190,6 +236,7 @@ static void expand(scope *caller, const burnish_operator *op, bn_bytes function)
   if (op->input_count > input_count || op->output_count > output_count)
     bn_fail(BURNISH_BAD_MODEL, "node '%s' has more inputs or outputs than the function %s", op->name, op->type);
   read_nodes(&s, function, FUNCTION_NODE);
+
   for (int i = 0; i < op->output_count; i++)
     emit(caller, &(burnish_operator){"Identity", 1, op->name, 1, 1, 0, &outputs[i], &op->outputs[i]});
 }
@@ -209,7 +256,7 @@ static void read_node(scope *s, bn_bytes message) {
     bn_fail(BURNISH_UNSUPPORTED, "the model has more than the limit of %d operators", BN_MAX_OPERATORS);
   const char *domain = domain_of(arena, message, NODE_DOMAIN);
   reading r = {s, message, {qualified(arena, domain, bn_last_text(arena, message, NODE_TYPE)), version_of(s, domain)}};
-  r.op.name = value_name(s, bn_last_text(arena, message, NODE_NAME));
+  r.op.name = own_name(s, bn_last_text(arena, message, NODE_NAME));
   bn_raise(bn_status_prefix(bn_try(read_operands, &r), "node '%s' (%s)", r.op.name, r.op.type));
   const char *overload = bn_last_text(arena, message, NODE_OVERLOAD);
   const bn_bytes *function = bn_find_name(&import->functions, function_key(arena, r.op.type, overload));
@@ -228,7 +275,7 @@ static void read_nodes(scope *s, bn_bytes message, uint32_t tag) {
 typedef struct {
   bn_import *import;
   bn_bytes message;
-  burnish_tensor tensor;
+  bn_onnx_tensor tensor;
 } weight_reading;
 
 static void read_weight(void *argument) {
@@ -243,8 +290,48 @@ static void read_weights(scope *s, bn_bytes graph) {
     weight_reading r = {s->import, bn_field_bytes(&field)};
     const char *name = value_name(s, bn_last_text(s->import->scratch, r.message, TENSOR_NAME));
     bn_raise(bn_status_prefix(bn_try(read_weight, &r), "weight '%s'", name));
-    bn_raise(burnish_builder_add_weight(s->import->builder, name, &r.tensor));
+    add_weight(s->import, name, &r.tensor);
   }
+}
+
+// Gives each name in the `inner` fields of the `outer` ones a name of this scope's own. Lists those that are new.
+static const char *const *define_names(scope *s, bn_bytes graph, uint32_t outer, uint32_t inner, int *count) {
+  bn_arena *arena = s->import->scratch;
+  BN_LIST(const char *) defined = {0};
+  BN_EACH_FIELD(field, graph) {
+    if (field.tag != outer) continue;
+    const char **names = bn_all_texts(arena, bn_field_bytes(&field), inner, count);
+    for (int i = 0; i < *count; i++) {
+      if (bn_find_name(&s->names, names[i])) continue;
+      BN_PUSH(arena, defined, own_name(s, names[i]));
+      bn_insert_name(&s->names, names[i], defined.items[defined.count - 1]);
+    }
+  }
+  *count = defined.count;
+  return defined.items;
+}
+
+static const burnish_subgraph *read_subgraph(const scope *parent, bn_bytes message) {
+  bn_arena *arena = parent->import->scratch;
+  scope s = open_scope(parent->import, parent);
+  operator_list nodes = {0};
+  s.nodes = &nodes;
+  s.arguments = parent->arguments;
+  s.is_subgraph = true;
+  burnish_subgraph *graph = BN_NEW(arena, burnish_subgraph, 1);
+  define_names(&s, message, BN_GRAPH_WEIGHT, TENSOR_NAME, &graph->input_count);
+  define_names(&s, message, BN_GRAPH_NODE, NODE_OUTPUT, &graph->input_count);
+  graph->inputs = define_names(&s, message, BN_GRAPH_INPUT, BN_VALUE_NAME, &graph->input_count);
+  read_weights(&s, message);
+  read_nodes(&s, message, BN_GRAPH_NODE);
+  BN_LIST(const char *) outputs = {0};
+  BN_EACH_FIELD(field, message) {
+    if (field.tag == BN_GRAPH_OUTPUT)
+      BN_PUSH(arena, outputs, value_name(&s, bn_last_text(arena, bn_field_bytes(&field), BN_VALUE_NAME)));
+  }
+  *graph =
+      (burnish_subgraph){graph->input_count, outputs.count, nodes.count, graph->inputs, outputs.items, nodes.items};
+  return graph;
 }
 
 static void list_functions(bn_import *import, bn_bytes model) {

@@ -13,8 +13,11 @@ typedef struct {
   bn_arena *scratch;
   bn_tensor_source tensors;
   bn_table functions;
+  bn_table decoded;  // for each input of a small type, the name of its values
   size_t expanded_bytes;
   int scope_count, node_count;
 } bn_import;
 
 void bn_import_nodes(bn_import *import, bn_bytes model, bn_bytes graph);
+// Makes the uint8 input of that name stand for the values that its codes have.
+void bn_decode_input(bn_import *import, const char *name, const bn_format_info *format);

@@ -6,13 +6,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "ops/model.h"
-
 enum { DIMS = 1, DATA_TYPE, SEGMENT, FLOAT_DATA, INT32_DATA, INT64_DATA = 7, RAW_DATA = 9, DOUBLE_DATA, UINT64_DATA };
 enum { EXTERNAL_DATA = 13, DATA_LOCATION };
 enum { ENTRY_KEY = 1, ENTRY_VALUE };
 
-burnish_dtype bn_read_type(bn_arena *scratch, int64_t number) {
+burnish_dtype bn_read_type(bn_arena *scratch, int64_t number, const bn_format_info **format) {
+  *format = bn_find_format(number);
+  if (*format) return BURNISH_UINT8;
   if (!number) bn_fail(BURNISH_BAD_MODEL, "it has no element type");
   if (number != (int)number || !burnish_dtype_size((burnish_dtype)number))
     bn_fail(BURNISH_UNSUPPORTED, "it has %s, which is not supported", bn_onnx_type_name(scratch, number));
@@ -117,13 +117,20 @@ static bn_bytes clean_bools(bn_arena *arena, bn_bytes data) {
   return (bn_bytes){copy, data.size};
 }
 
-burnish_tensor bn_read_tensor(bn_tensor_source *source, bn_arena *scratch, bn_bytes message) {
-  burnish_tensor tensor = {bn_read_type(scratch, bn_last_integer(message, DATA_TYPE, 0))};
+bn_onnx_tensor bn_read_tensor(bn_tensor_source *source, bn_arena *scratch, bn_bytes message) {
+  bn_onnx_tensor read = {0};
+  burnish_tensor tensor = {bn_read_type(scratch, bn_last_integer(message, DATA_TYPE, 0), &read.format)};
   size_t rank = bn_all_numbers(message, DIMS, PB_WT_VARINT, NULL, 0);
   if (rank > BN_MAX_RANK) bn_fail(BURNISH_UNSUPPORTED, "its rank is %zu, and the limit is %d", rank, BN_MAX_RANK);
   tensor.rank = (int)bn_all_numbers(message, DIMS, PB_WT_VARINT, tensor.shape, sizeof *tensor.shape);
   if (bn_last_bytes(message, SEGMENT).data) bn_fail(BURNISH_UNSUPPORTED, "tensors in segments are not supported");
   size_t size = bn_tensor_size(&tensor, BURNISH_BAD_MODEL);
+  if (read.format) {
+    read.rank = tensor.rank;
+    memcpy(read.shape, tensor.shape, sizeof read.shape);
+    size = BN_CEIL_DIV(size * read.format->bits, 8);
+    tensor = (burnish_tensor){BURNISH_UINT8, 1, {(int64_t)size}};
+  }
   bn_bytes data = bn_last_bytes(message, RAW_DATA);
   if (bn_last_integer(message, DATA_LOCATION, 0))
     data = external_data(source, scratch, message, size);
@@ -133,5 +140,6 @@ burnish_tensor bn_read_tensor(bn_tensor_source *source, bn_arena *scratch, bn_by
     bn_fail(BURNISH_BAD_MODEL, "it has %zu bytes of data, but %s%s needs %zu", data.size,
             burnish_dtype_name(tensor.dtype), bn_format_shape(scratch, tensor.rank, tensor.shape), size);
   tensor.data = (void *)(tensor.dtype == BURNISH_BOOL ? clean_bools(source->arena, data) : data).data;
-  return tensor;
+  read.tensor = tensor;
+  return read;
 }

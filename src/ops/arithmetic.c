@@ -1,4 +1,4 @@
-// Element-wise arithmetic, comparisons, logic and casts.
+// Element-wise arithmetic, comparisons and logic.
 #include <math.h>
 
 #include "ops/operator.h"
@@ -26,11 +26,6 @@ static void round_off(bn_call *call) {
 static void error_function(bn_call *call) {
   bn_node *x = call->in[0];
   call->out[0] = bn_cast(bn_unary(BN_ERF_FN, bn_is_float(x->type) ? x : bn_cast(x, BURNISH_FLOAT32)), x->type);
-}
-
-static void equal(bn_call *call) {
-  bn_node *a = call->in[0], *b = call->in[1];
-  call->out[0] = a->type == BURNISH_BOOL ? bn_not(bn_binary(BN_XOR_FN, a, b)) : bn_equal(a, b);
 }
 
 static void invert(bn_call *call) {
@@ -102,10 +97,6 @@ static void is_infinite(bn_call *call) {
   call->out[0] = bn_equal(low && high ? bn_abs(x) : x, bn_like(x, high ? INFINITY : low ? -INFINITY : NAN));
 }
 
-static void cast(bn_call *call) { call->out[0] = bn_cast(call->in[0], bn_type_attribute(call, "to", BURNISH_NO_TYPE)); }
-
-static void cast_like(bn_call *call) { call->out[0] = bn_cast(call->in[0], call->in[1]->type); }
-
 const bn_operator bn_arithmetic_operators[] = {
     {"Abs", 6, "X:number", 1, "", apply, BN_ABS_FN},
     {"Acos", 7, "input:real", 1, "", apply, BN_ACOS_FN},
@@ -121,15 +112,13 @@ const bn_operator bn_arithmetic_operators[] = {
     {"BitwiseNot", 18, "X:bits", 1, "", invert},
     {"BitwiseOr", 18, "A:bits B:A", 1, "", apply, BN_OR_FN},
     {"BitwiseXor", 18, "A:bits B:A", 1, "", apply, BN_XOR_FN},
-    {"Cast", 6, "input:any", 1, "to! saturate round_mode", cast},
-    {"CastLike", 15, "input:any target_type:any", 1, "saturate round_mode", cast_like},
     {"Ceil", 6, "X:number", 1, "", round_off, BN_CEIL_FN},
     {"Clip", 6, "input:real", 1, "min max", clip_by_attributes},
     {"Clip", 11, "input:number min?:input max?:input", 1, "", clip},
     {"Cos", 7, "input:real", 1, "", apply, BN_COS_FN},
     {"Cosh", 9, "input:real", 1, "", apply, BN_COSH_FN},
     {"Div", 7, "A:number B:A", 1, "", apply, BN_DIV_FN},
-    {"Equal", 7, "A:any B:A", 1, "", equal},
+    {"Equal", 7, "A:any B:A", 1, "", apply, BN_EQUAL_FN},
     {"Erf", 9, "input:number", 1, "", error_function},
     {"Exp", 6, "input:real", 1, "", apply, BN_EXP_FN},
     {"Floor", 6, "X:number", 1, "", round_off, BN_FLOOR_FN},

@@ -78,7 +78,24 @@ static void add_weight(void *argument) {
   bn_insert_name(&model->defined, name, name);
 }
 
-static burnish_attribute copy_attribute(bn_arena *arena, const burnish_attribute *given) {
+static burnish_operator copy_operator(bn_model *model, const burnish_operator *given, int depth);
+
+static const burnish_subgraph *copy_subgraph(bn_model *model, const burnish_subgraph *given, int depth) {
+  if (!given) bn_fail(BURNISH_BAD_MODEL, "a subgraph is NULL");
+  if (depth > BN_MAX_NESTING)
+    bn_fail(BURNISH_UNSUPPORTED, "subgraphs nest deeper than the limit of %d", BN_MAX_NESTING);
+  burnish_subgraph *graph = bn_duplicate(model->arena, given, sizeof *given);
+  graph->inputs = copy_texts(model->arena, given->inputs, given->input_count, "a subgraph's input");
+  graph->outputs = copy_texts(model->arena, given->outputs, given->output_count, "a subgraph's output");
+  check_list(given->operators, given->operator_count, "a subgraph's list of operators");
+  burnish_operator *operators = BN_NEW(model->arena, burnish_operator, given->operator_count);
+  for (int i = 0; i < given->operator_count; i++) operators[i] = copy_operator(model, &given->operators[i], depth);
+  graph->operators = operators;
+  return graph;
+}
+
+static burnish_attribute copy_attribute(bn_model *model, const burnish_attribute *given, int depth) {
+  bn_arena *arena = model->arena;
   burnish_attribute copy = {copy_text(arena, given->name, "an attribute's name"), given->kind, given->count};
   switch (given->kind) {
     case BURNISH_ATTRIBUTE_INTS: copy.ints = copy_numbers(arena, given->ints, given->count); break;
@@ -94,12 +111,20 @@ static burnish_attribute copy_attribute(bn_arena *arena, const burnish_attribute
       copy.count = 1;
       break;
     }
+    case BURNISH_ATTRIBUTE_GRAPH:
+      copy.graph = copy_subgraph(model, given->graph, depth + 1);
+      copy.count = 1;
+      break;
     default: bn_fail(BURNISH_BAD_MODEL, "attribute '%s' is of no known kind", copy.name);
   }
   return copy;
 }
 
-static burnish_operator copy_operator(bn_arena *arena, const burnish_operator *given) {
+static burnish_operator copy_operator(bn_model *model, const burnish_operator *given, int depth) {
+  bn_arena *arena = model->arena;
+  if (model->operator_count == BN_MAX_OPERATORS)
+    bn_fail(BURNISH_UNSUPPORTED, "the model has more than the limit of %d operators", BN_MAX_OPERATORS);
+  model->operator_count++;
   if (!given) bn_fail(BURNISH_BAD_MODEL, "the operator is NULL");
   burnish_operator op = *given;
   op.type = copy_text(arena, given->type, "its type");
@@ -113,7 +138,7 @@ static burnish_operator copy_operator(bn_arena *arena, const burnish_operator *g
   if (!op.name) op.name = op.type;
   check_list(given->attributes, op.attribute_count, "the list of attributes");
   burnish_attribute *attributes = BN_NEW(arena, burnish_attribute, op.attribute_count);
-  for (int i = 0; i < op.attribute_count; i++) attributes[i] = copy_attribute(arena, &given->attributes[i]);
+  for (int i = 0; i < op.attribute_count; i++) attributes[i] = copy_attribute(model, &given->attributes[i], depth);
   op.attributes = attributes;
   return op;
 }
@@ -121,9 +146,7 @@ static burnish_operator copy_operator(bn_arena *arena, const burnish_operator *g
 static void add_operator(void *argument) {
   const addition *a = argument;
   bn_model *model = a->model;
-  if (model->operators.count >= BN_MAX_OPERATORS)
-    bn_fail(BURNISH_UNSUPPORTED, "the model has more than the limit of %d operators", BN_MAX_OPERATORS);
-  burnish_operator op = copy_operator(model->arena, a->item);
+  burnish_operator op = copy_operator(model, a->item, 0);
   for (int i = 0; i < op.output_count; i++) check_undefined(model, op.outputs[i]);
   BN_PUSH(model->arena, model->operators, op);
   for (int i = 0; i < op.output_count; i++)

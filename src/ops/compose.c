@@ -19,6 +19,13 @@ bn_node *bn_extreme(const bn_node *x, bool greatest) {
   return bn_integer(x->graph, x->type, greatest ? most : -most - 1);
 }
 
+bn_node *bn_saturate(bn_node *x, bn_dtype type) {
+  bn_node *model = bn_integer(x->graph, type, 0);
+  x = bn_unary(BN_ROUND_FN, x);
+  return bn_cast(bn_clamp(x, bn_cast(bn_extreme(model, false), x->type), bn_cast(bn_extreme(model, true), x->type)),
+                 type);
+}
+
 bn_node *bn_power(bn_node *x, double exponent) {
   if (exponent == 1) return x;
   if (exponent == 2) return bn_mul(x, x);
@@ -36,6 +43,8 @@ bn_node *bn_modulo(bn_node *a, bn_node *b) {
 }
 
 // ---- Reductions
+
+bn_node *bn_sum_away(bn_node *x, uint32_t axes) { return bn_drop_axes(bn_sum(x, axes), axes); }
 
 bn_node *bn_mean(bn_node *x, uint32_t axes) {
   bn_dim count = bn_int(x->graph, 1);
@@ -144,11 +153,18 @@ bn_node *bn_align(bn_node *x, int axis, int rank) {
   return bn_insert_axes(x, bn_axis_run(x->rank, rank - axis));
 }
 
+static bn_dim expanded_size(bn_dim own, bn_dim wanted) {
+  if (!wanted->segment || !bn_dim_is_constant(own) || own->min == 1) return bn_broadcast_dim(own, wanted);
+  // Data may make it 1 in one run and the same size in the next.
+  return bn_claim_equal(bn_dim_mul(bn_dim_plus(wanted, -1), bn_dim_sub(wanted, own)), bn_dim_of(own->owner, 0)) ? own
+                                                                                                                : NULL;
+}
+
 bn_node *bn_expand(bn_node *x, int rank, const bn_dim *dims) {
   bn_shape shape = {0};
   for (int i = BN_MAX(rank, x->rank); i > 0; i--) {
     bn_dim own = i <= x->rank ? x->dims[x->rank - i] : NULL, wanted = i <= rank ? dims[rank - i] : NULL;
-    bn_dim size = !own ? wanted : !wanted ? own : bn_broadcast_dim(own, wanted);
+    bn_dim size = !own ? wanted : !wanted ? own : expanded_size(own, wanted);
     if (!size)
       bn_fail(BURNISH_BAD_MODEL, "%s cannot be broadcast with %s", bn_describe(x),
               bn_format_dims(x->graph->arena, rank, dims));
@@ -194,12 +210,6 @@ bn_node *bn_take(bn_node *x, bn_node *indices, int axis) {
   bn_push_dims(&shape, x->dims, axis);
   bn_push_dims(&shape, indices->dims, indices->rank);
   bn_push_dims(&shape, x->dims + axis + 1, x->rank - axis - 1);
-  if (indices->values && bn_dim_is(indices->count, 1)) {
-    // One known position is a slice, which needs no check at run time.
-    bn_dim at = bn_from_end(indices->values[0], x->dims[axis]), one = bn_int(x->graph, 1);
-    if (at->min >= 0 && bn_dim_at_most(bn_dim_add(at, one), x->dims[axis]))
-      return bn_reshape_to(bn_slice(x, axis, at, one, 1), &shape);
-  }
   int sources[BN_MAX_RANK];
   for (int i = 0; i < x->rank; i++) sources[i] = i < axis ? i : i == axis ? -1 : i + indices->rank - 1;
   bn_node *aligned = bn_align(indices, axis, shape.rank);
@@ -219,3 +229,66 @@ bn_node *bn_reverse_within(bn_node *x, int axis, bn_node *lengths) {
   bn_node *at = bn_positions_in(x, axis), *end = bn_cast(lengths, BURNISH_INT64);
   return bn_take_along(x, bn_spread(bn_select(bn_less(at, end), bn_sub(bn_plus(end, -1), at), at), x), axis);
 }
+
+bn_node *bn_repeat(bn_node *x, int axis, bn_dim times) {
+  x = bn_insert_axes(x, 2U << axis);
+  bn_shape shape = bn_shape_of(x);
+  shape.dims[axis + 1] = times;
+  return bn_merge_axes(bn_broadcast(x, shape.rank, shape.dims), axis, axis + 2);
+}
+
+bn_node *bn_stack(int count, bn_node *const *parts, int axis) {
+  bn_node **layers = BN_NEW(parts[0]->graph->arena, bn_node *, count);
+  for (int i = 0; i < count; i++) {
+    if (parts[i]->rank != parts[0]->rank)
+      bn_fail(BURNISH_BAD_MODEL, "cannot stack %s and %s", bn_describe(parts[0]), bn_describe(parts[i]));
+    layers[i] = bn_insert_axes(parts[i], 1U << axis);
+  }
+  return bn_concat(count, layers, axis);
+}
+
+bn_node *bn_clamp_index(bn_node *index, bn_dim size) {
+  return bn_clamp(index, bn_like(index, 0), bn_size_like(index, bn_dim_plus(size, -1)));
+}
+
+bn_node *bn_checked_index(bn_node *index, bn_dim size) { return bn_take(bn_iota(index->graph, size), index, 0); }
+
+void bn_cut(bn_node *x, int axis, int count, const bn_dim *sizes, bn_dim each, bn_node **parts) {
+  bn_dim whole = x->dims[axis], start = bn_int(x->graph, 0);
+  bool fits = true;
+  for (int i = 0; i < count && fits; i++) {
+    bn_dim size = sizes ? sizes[i] : bn_dim_min(each, bn_dim_sub(whole, start)), end = bn_dim_add(start, size);
+    fits = bn_claim_at_most(end, whole);
+    if (fits) parts[i] = bn_slice(x, axis, start, size, 1);
+    start = end;
+  }
+  if (!fits || !bn_claim_equal(start, whole))
+    bn_fail(BURNISH_BAD_MODEL, "the sizes of the parts do not add up to that of axis %d of %s", axis, bn_describe(x));
+}
+
+// The true positions move to the front, and the others behind them.
+bn_node *bn_true_positions(bn_node *truths) {
+  bn_node *ones = bn_cast(truths, BURNISH_INT64), *all = bn_iota(truths->graph, truths->count);
+  bn_node *seen = bn_scan(BN_ADD_FN, ones, 0), *total = bn_sum(ones, 1);
+  bn_node *places = bn_select(truths, bn_plus(seen, -1), bn_add(total, bn_sub(all, seen)));
+  return bn_piece(bn_rearrange(places, all, 0), 0, 0,
+                  bn_as_dims(total, 0, BN_MIN(truths->count->max, BN_MAX_ELEMENTS))[0]);
+}
+
+static bn_node *element_within(bn_node *x, int64_t index, int depth) {
+  bool opens = depth && x->rank == 1 && !x->values && !x->constant;
+  for (int i = 0; opens && i < x->input_count; i++) opens = bn_dim_is_constant(x->inputs[i]->count);
+  if (opens && x->kind == BN_CONCAT) {
+    bn_node *const *part = x->inputs;
+    for (; index >= (*part)->count->min; part++) index -= (*part)->count->min;
+    return element_within(*part, index, depth - 1);
+  }
+  if (opens && (x->kind == BN_MAP || x->kind == BN_CAST)) {
+    bn_node *operands[3];
+    for (int i = 0; i < x->input_count; i++) operands[i] = element_within(x->inputs[i], index, depth - 1);
+    return x->kind == BN_MAP ? bn_map(x->with.function, operands) : bn_cast(operands[0], x->type);
+  }
+  return bn_pick(bn_merge_axes(x, 0, x->rank), 0, index);
+}
+
+bn_node *bn_element(bn_node *list, int64_t index) { return element_within(list, index, 5); }

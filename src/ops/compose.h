@@ -38,6 +38,8 @@ static inline bn_node *bn_add_optional(bn_node *x, bn_node *b) { return b ? bn_a
 static inline bn_node *bn_mul_optional(bn_node *x, bn_node *b) { return b ? bn_mul(x, b) : x; }
 // float32 in place of a 16-bit real.
 static inline bn_node *bn_widen(bn_node *x) { return bn_is_half(x->type) ? bn_cast(x, BURNISH_FLOAT32) : x; }
+// Rounds a real to the nearest value of an integer type.
+bn_node *bn_saturate(bn_node *x, bn_dtype type);
 // For a real `x`.
 bn_node *bn_power(bn_node *x, double exponent);
 // The remainder that has the sign of `b`.
@@ -47,6 +49,8 @@ bn_node *bn_modulo(bn_node *a, bn_node *b);
 
 static inline uint32_t bn_axis_run(int first, int end) { return (1U << end) - (1U << first); }
 static inline bn_node *bn_sum(bn_node *x, uint32_t axes) { return bn_reduce(BN_ADD_FN, x, axes); }
+// Also drops the axes.
+bn_node *bn_sum_away(bn_node *x, uint32_t axes);
 bn_node *bn_mean(bn_node *x, uint32_t axes);
 // (sum |x|^p)^(1/p)
 bn_node *bn_p_norm(bn_node *x, uint32_t axes, double p);
@@ -110,11 +114,25 @@ bn_node *bn_flip(bn_node *x, int axis);
 bn_node *bn_join(bn_node *a, bn_node *b, int axis);
 // Pads one axis; a NULL value stands for 0.
 bn_node *bn_pad_axis(bn_node *x, int axis, bn_dim before, bn_dim after, bn_node *value);
+// Repeats each element along an axis.
+bn_node *bn_repeat(bn_node *x, int axis, bn_dim times);
+// Joins along a new axis.
+bn_node *bn_stack(int count, bn_node *const *parts, int axis);
+// The nearest position on an axis of that size.
+bn_node *bn_clamp_index(bn_node *index, bn_dim size);
 // Replaces an axis with those of `indices`.
 bn_node *bn_take(bn_node *x, bn_node *indices, int axis);
 // The result has the shape of `indices`, which give the position along `axis`.
 bn_node *bn_take_along(bn_node *x, bn_node *indices, int axis);
+// The int64 position that an index stands for on an axis of that size. One out of range is a run-time error.
+bn_node *bn_checked_index(bn_node *index, bn_dim size);
+// Cuts an axis into parts of the given sizes or, if those are NULL, of `each` while that lasts.
+void bn_cut(bn_node *x, int axis, int count, const bn_dim *sizes, bn_dim each, bn_node **parts);
+// The positions at which a list of bools is true.
+bn_node *bn_true_positions(bn_node *truths);
 // Counts a negative position from the end of an axis of that size.
 bn_dim bn_from_end(bn_dim position, bn_dim size);
 // Reverses the first `lengths` elements along an axis. The lengths broadcast to `x`.
 bn_node *bn_reverse_within(bn_node *x, int axis, bn_node *lengths);
+// An element of a list, with rank 0. Where data decides only some of the list, the others are still known.
+bn_node *bn_element(bn_node *list, int64_t index);

@@ -1,4 +1,6 @@
 // Convolutions of any number of spatial axes, all spelled with the two-dimensional primitive.
+#include "ops/activation.h"
+#include "ops/linear.h"
 #include "ops/window.h"
 
 static bn_slide unit_slide(bn_dim size) {
@@ -24,19 +26,17 @@ static bn_node *convolve_volume(bn_node *x, bn_node *weights, const bn_slides *s
   return bn_move_axis(bn_split_axis(y, 0, x->dims[0], first.axes[0].size), 1, 2);
 }
 
-// For the types that the primitive does not take: a product with each window's elements.
-static bn_node *convolve_by_product(bn_node *x, bn_node *weights, const bn_slides *slides, int64_t groups) {
-  bn_dim count = bn_int(x->graph, groups);
-  bn_node *columns = BN_PERMUTE(bn_slide_over(x, slides, bn_like(x, 0)), 0, 1, 4, 5, 2, 3);
-  columns = bn_split_axis(bn_merge_axes(bn_merge_axes(columns, 4, 6), 1, 4), 1, count, NULL);
-  bn_node *y = bn_dot(bn_split_axis(bn_merge_axes(weights, 1, 4), 0, count, NULL), columns);
-  return BN_RESHAPE(y, x->dims[0], weights->dims[0], slides->axes[0].size, slides->axes[1].size);
+// For bytes less their zero points: an exact product with each window's elements.
+static bn_node *convolve_bytes(bn_node *x, bn_node *weights, const bn_slides *slides) {
+  bn_node *windows = BN_PERMUTE(bn_slide_over(x, slides, bn_like(x, 0)), 0, 2, 3, 4, 5, 1);
+  weights = bn_merge_axes(BN_PERMUTE(weights, 2, 3, 1, 0), 0, 3);
+  return BN_PERMUTE(bn_byte_matmul(bn_merge_axes(windows, 3, 6), weights), 0, 3, 1, 2);
 }
 
 static bn_node *convolve(bn_node *x, bn_node *weights, const bn_slides *slides, int64_t groups) {
   if (slides->count == 1) return convolve_line(x, weights, slides, groups);
   if (slides->count > 2) return convolve_volume(x, weights, slides, groups);
-  if (x->type != BURNISH_FLOAT32 && !bn_is_half(x->type)) return convolve_by_product(x, weights, slides, groups);
+  if (!bn_is_float(x->type) && groups == 1) return convolve_bytes(x, weights, slides);
   const bn_slide *h = &slides->axes[0], *w = &slides->axes[1];
   bn_window window = {{h->stride, w->stride}, {h->dilation, w->dilation}, {h->before, w->before}, groups};
   bn_node *y =
@@ -136,7 +136,53 @@ static void conv_transpose(bn_call *call) {
   call->out[0] = add_bias(call, y);
 }
 
+static void causal_conv(bn_call *call) {
+  for (int i = 0; i < 4; i++) bn_require_rank(call, i, i == 2 ? 1 : 3, i == 2 ? 1 : 3);
+  bn_node *x = call->in[0], *weights = call->in[1], *past = call->in[3];
+  int64_t kernel = bn_dim_fix(weights->dims[2]);
+  bn_dim zero = bn_int(call->graph, 0), kept = bn_int(call->graph, kernel - 1);
+  if (past) bn_require_size(past->dims[2], kept, "the length of the past state");
+  bn_node *all = past ? bn_join(past, x, 2) : bn_pad_axis(x, 2, kept, zero, NULL);
+  bn_slides slides = {1, .axes = {{kernel, 1, 1, zero, zero, x->dims[2]}}};
+  bn_node *y = add_bias(call, convolve(all, weights, &slides, bn_dim_fix(x->dims[1])));
+  if (bn_choice_attribute(call, "activation", "none silu swish")) y = bn_activate(&bn_activations[BN_SWISH], y);
+  call->out[0] = y;
+  call->out[1] = bn_slice(all, 2, x->dims[2], kept, 1);
+}
+
+// Adds each window's elements back where they came from, one axis at a time.
+static void columns_to_image(bn_call *call) {
+  bn_require_rank(call, 0, 3, 3);
+  bn_sizes image = bn_size_list(call, 1, NULL, 0), block = bn_size_list(call, 2, NULL, 1);
+  BN_REQUIRE(image.count == block.count, "the image has %d axes, but a block has %d", image.count, block.count);
+  // Data may decide the block, so windows of one element slide over the places where a block can start.
+  bn_dim one = bn_int(call->graph, 1), windows[BN_MAX_SPATIAL] = {one, one, one, one, one, one};
+  bn_slides slides = bn_read_slides(call, block.count, windows);
+  for (int i = 0; i < slides.count; i++)
+    windows[i] = bn_dim_sub(image.at[i], bn_dim_times(bn_dim_sub(block.at[i], one), slides.axes[i].dilation));
+  bn_fit_slides(&slides, windows, false);
+  for (int i = 0; i < slides.count; i++) windows[i] = slides.axes[i].size;
+  bn_node *x = bn_regroup(call->in[0], 2, 3, slides.count, windows);
+  x = bn_split_axis(x, 1, NULL, bn_dim_product(&call->graph->dims, block.at, block.count));
+  x = bn_regroup(x, 2, 3, block.count, block.at);
+  for (int i = 0; i < slides.count; i++) {
+    const bn_slide *s = &slides.axes[i];
+    int axis = 1 + slides.count;
+    x = bn_merge_axes(bn_move_axis(x, 2, axis), axis, axis + 2);
+    bn_node *tap = bn_iota(call->graph, block.at[i]), *at = bn_positions(image.at[i], call->graph, 0, 2);
+    at = bn_sub(bn_add(at, bn_size_like(at, s->before)), bn_times(tap, (double)s->dilation));
+    bn_node *window = bn_clamp_index(bn_div(at, bn_like(at, (double)s->stride)), s->size);
+    bn_node *hit = bn_align(bn_equal(bn_times(window, (double)s->stride), at), axis, x->rank + 1);
+    x = bn_take(x, bn_add(bn_mul(tap, bn_size_like(tap, s->size)), window), axis);
+    x = bn_sum_away(bn_select(hit, x, bn_like(x, 0)), 2U << axis);
+  }
+  call->out[0] = x;
+}
+
 const bn_operator bn_conv_operators[] = {
+    {"CausalConvWithState", 27, "input:real weight:input bias?:input past_state?:input", 2, "activation", causal_conv},
+    {"Col2Im", 18, "input:number image_shape:integer block_shape:integer", 1, "dilations pads strides",
+     columns_to_image},
     {"Conv", 1, "X:real W:X B?:X", 1, "auto_pad dilations group kernel_shape pads strides", conv},
     {"ConvTranspose", 1, "X:real W:X B?:X", 1,
      "auto_pad dilations group kernel_shape output_padding output_shape pads strides", conv_transpose},

@@ -38,10 +38,30 @@ static void reverse_sequence(bn_call *call) {
   call->out[0] = bn_reverse_within(x, time, bn_align(call->in[1], batch, x->rank));
 }
 
+static void non_zero(bn_call *call) {
+  bn_node *x = call->in[0], *rows[BN_MAX_RANK];
+  bn_node *flat = bn_true_positions(bn_merge_axes(bn_cast(x, BURNISH_BOOL), 0, x->rank));
+  for (int i = 0; i < x->rank; i++) {
+    rows[i] = i == x->rank - 1 ? flat : bn_div(flat, bn_size_like(flat, bn_extent(x, i + 1, x->rank)));
+    if (i) rows[i] = bn_binary(BN_REM_FN, rows[i], bn_size_like(flat, x->dims[i]));
+  }
+  call->out[0] =
+      x->rank ? bn_stack(x->rank, rows, 0) : bn_broadcast(flat, 2, (bn_dim[]){bn_int(call->graph, 0), flat->count});
+}
+
+static void compress(bn_call *call) {
+  bn_require_rank(call, 1, 1, 1);
+  bn_node *x = call->in[0];
+  if (!bn_attribute(call, "axis", BURNISH_ATTRIBUTE_INTS)) x = bn_merge_axes(x, 0, x->rank);
+  call->out[0] = bn_take(x, bn_true_positions(call->in[1]), bn_axis_attribute(call, 0, x->rank));
+}
+
 const bn_operator bn_gather_operators[] = {
+    {"Compress", 9, "input:any condition:bool", 1, "axis", compress},
     {"Gather", 1, "data:any indices:integer", 1, "axis", gather},
     {"GatherElements", 11, "data:any indices:integer", 1, "axis", gather_elements},
     {"GatherND", 11, "data:any indices:integer", 1, "batch_dims", gather_nd},
+    {"NonZero", 9, "X:any", 1, "", non_zero},
     {"ReverseSequence", 10, "input:any sequence_lens:integer", 1, "batch_axis time_axis", reverse_sequence},
     {0},
 };

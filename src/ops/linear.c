@@ -7,6 +7,23 @@ bn_node *bn_matmul(bn_node *a, bn_node *b) {
   return bn_drop_axes(y, (a->rank == 1) << (y->rank - 2) | (b->rank == 1) << (y->rank - 1));
 }
 
+bn_node *bn_byte_matmul(bn_node *a, bn_node *b) {
+  // A sum of this many products stays below 2^24, so the fast float32 kernels get it exactly.
+  enum { EXACT_RUN = 256, MOST_RUNS = 256 };
+  int64_t depth = a->rank && b->rank > 1 ? a->dims[a->rank - 1]->max : 0;
+  if (!depth || depth > (int64_t)EXACT_RUN * MOST_RUNS || !bn_dim_is(b->dims[b->rank - 2], depth))
+    return bn_matmul(a, b);
+  bn_require_size(a->dims[a->rank - 1], b->dims[b->rank - 2], "the length of a row of the left matrix");
+  bn_node *sum = NULL;
+  for (int64_t done = 0; done < depth; done += EXACT_RUN) {
+    bn_dim start = bn_int(a->graph, done), size = bn_int(a->graph, BN_MIN(depth - done, EXACT_RUN));
+    bn_node *part = bn_matmul(bn_slice(bn_cast(a, BURNISH_FLOAT32), a->rank - 1, start, size, 1),
+                              bn_slice(bn_cast(b, BURNISH_FLOAT32), b->rank - 2, start, size, 1));
+    sum = bn_add_optional(bn_cast(part, BURNISH_INT32), sum);
+  }
+  return sum;
+}
+
 static void matmul(bn_call *call) { call->out[0] = bn_matmul(call->in[0], call->in[1]); }
 
 static bn_node *scaled(bn_node *x, double factor) {
@@ -39,7 +56,29 @@ static void fused_matmul(bn_call *call) {
   call->out[0] = transposed_product(call);
 }
 
+// Gaussian elimination with partial pivoting, written out.
+static void determinant(bn_call *call) {
+  bn_require_rank(call, 0, 2, BN_MAX_RANK);
+  bn_node *a = call->in[0], *product = bn_like(a, 1);
+  int row = a->rank - 2, column = row + 1;
+  bn_require_size(a->dims[column], a->dims[row], "the number of columns");
+  bn_dim zero = bn_int(call->graph, 0), one = bn_int(call->graph, 1);
+  for (int size = bn_step_count(a->dims[row]); size > 0; size--) {
+    bn_dim rest = bn_int(call->graph, size - 1);
+    bn_node *best = bn_position_of(BN_MAX_FN, bn_abs(bn_piece(a, column, 0, one)), row, false);
+    bn_node *top = bn_slice(a, row, zero, one, 1), *chosen = bn_take_along(a, bn_spread(best, top), row);
+    bn_node *pivot = bn_piece(chosen, column, 0, one);
+    product = bn_mul(product, bn_select(bn_equal(best, bn_like(best, 0)), pivot, bn_unary(BN_NEG_FN, pivot)));
+    a = bn_slice(bn_select(bn_equal(bn_positions_in(a, row), best), top, a), row, one, rest, 1);
+    bn_node *factor =
+        bn_div(bn_piece(a, column, 0, one), bn_select(bn_equal(pivot, bn_like(a, 0)), bn_like(a, 1), pivot));
+    a = bn_slice(bn_sub(a, bn_mul(factor, chosen)), column, one, rest, 1);
+  }
+  call->out[0] = bn_broadcast(product->rank ? bn_drop_axes(product, 3U << row) : product, row, a->dims);
+}
+
 const bn_operator bn_linear_operators[] = {
+    {"Det", 11, "X:real", 1, "", determinant, 0, BN_WIDE},
     {"Gemm", 7, "A:number B:A C?:A", 1, "alpha beta transA transB", gemm},
     {"MatMul", 1, "A:number B:A", 1, "", matmul},
     {"com.microsoft::FusedMatMul", 1, "A:real B:A", 1, "alpha transA transB transBatchA transBatchB", fused_matmul},

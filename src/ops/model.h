@@ -23,8 +23,9 @@ struct burnish_builder {
   BN_LIST(bn_named_weight) weights;
   BN_LIST(burnish_operator) operators;  // in the order given
   BN_LIST(const char *) outputs;
-  bn_table defined;   // the names of values, to refuse one that is defined twice
-  bn_table returned;  // the names of outputs
+  bn_table defined;    // the names of values, to refuse one that is defined twice
+  int operator_count;  // those in subgraphs too
+  bn_table returned;   // the names of outputs
 };
 typedef struct burnish_builder bn_model;
 
@@ -32,6 +33,3 @@ typedef struct burnish_builder bn_model;
 // the model's inputs, and fills graph->outputs. It first reports all unsupported operators at once, then undefined
 // values and cycles. Any other failure names its operator. A weight whose types differ is cast to the declared one.
 void bn_lower(const bn_model *model, bn_graph *graph);
-
-// For messages about the element types that ONNX has and Burnish lacks, as in "the type string".
-const char *bn_onnx_type_name(bn_arena *arena, int64_t number);

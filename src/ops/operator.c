@@ -23,7 +23,7 @@ typedef struct {
 } word;
 
 static word read_word(const char *list) {
-  word w = {.name = list, .length = (int)strcspn(list, "?*!: ")};
+  word w = {.name = list, .length = (int)strcspn(list, "?*+!: ")};
   w.mark = list[w.length];
   const char *end = list + strcspn(list, " ");
   w.type = list + strcspn(list, ": ");
@@ -52,6 +52,10 @@ static const char *describe_input(const bn_call *call, int input) {
 }
 
 static void check_type(const bn_call *call, int input, word w, int first_of_word) {
+  int container = find_word("value sequence", w.type, w.type_length);
+  BN_REQUIRE(!container || call->values[input].kind == (container > 0 ? BN_SEQUENCE_VALUE : BN_TENSOR_VALUE),
+             "%s must be a %s", describe_input(call, input), container > 0 ? "sequence" : "tensor");
+  if (container >= 0) return;
   bn_dtype type = call->in[input]->type;
   bool real = bn_is_float(type), truth = type == BURNISH_BOOL;
   const bool fits[] = {true, real, !truth, !real && !truth, !real, truth};
@@ -70,11 +74,14 @@ static void check_inputs(const bn_call *call) {
   int input = 0;
   EACH_WORD(w, call->row->inputs) {
     int first = input;
+    if (w.mark == '+' && input >= call->op->input_count) break;
     do {
-      BN_REQUIRE(call->in[input] || w.mark == '?', "its input %.*s is missing", w.length, w.name);
-      if (call->in[input]) check_type(call, input, w, first);
-    } while (++input < call->op->input_count && w.mark == '*');
+      BN_REQUIRE(call->values[input].kind || w.mark == '?', "its input %.*s is missing", w.length, w.name);
+      call->in[input] = call->values[input].tensor;
+      if (call->values[input].kind) check_type(call, input, w, first);
+    } while (++input < call->op->input_count && (w.mark == '*' || w.mark == '+'));
   }
+  while (input < call->op->input_count && !call->values[input].kind) input++;
   BN_REQUIRE(call->op->input_count <= input, "it has %d inputs, but takes at most %d", call->op->input_count, input);
 }
 
@@ -107,9 +114,14 @@ void bn_compose(bn_call *call) {
   bn_dtype narrow = call->row->wide ? call->in[0]->type : BURNISH_NO_TYPE;
   for (int i = 0; i < op->input_count && call->row->wide; i++)
     if (call->in[i]) call->in[i] = bn_widen(call->in[i]);
+  if (!strncmp(read_word(call->row->inputs).type, "any", 3)) call->format = call->values[0].format;
   call->row->compose(call);
-  for (int i = 0; i < op->output_count && bn_is_half(narrow); i++)
-    if (call->out[i] && call->out[i]->type == BURNISH_FLOAT32) call->out[i] = bn_cast(call->out[i], narrow);
+  for (int i = 0; i < op->output_count; i++) {
+    bn_node *y = call->out[i];
+    if (!y) continue;
+    call->results[i] = bn_tensor_value(bn_is_half(narrow) && y->type == BURNISH_FLOAT32 ? bn_cast(y, narrow) : y);
+    if (call->format && call->format->holder == y->type) call->results[i].format = call->format;
+  }
 }
 
 // ---- Attributes
@@ -174,17 +186,13 @@ bn_dtype bn_type_attribute(const bn_call *call, const char *name, bn_dtype fallb
   return (bn_dtype)number;
 }
 
-int bn_axis_attribute(const bn_call *call, int fallback, int rank) {
-  return bn_axis(bn_int_attribute(call, "axis", fallback), rank);
+bn_dtype bn_format_attribute(bn_call *call, const char *name, bn_dtype fallback) {
+  call->format = bn_find_format(bn_int_attribute(call, name, 0));
+  return call->format ? call->format->holder : bn_type_attribute(call, name, fallback);
 }
 
-const char *bn_onnx_type_name(bn_arena *arena, int64_t number) {
-  static const char *const names[] = {[8] = "string",   [14] = "complex64", "complex128",     [17] = "float8e4m3fn",
-                                      "float8e4m3fnuz", "float8e5m2",       "float8e5m2fnuz", "uint4",
-                                      "int4",           "float4e2m1",       "float8e8m0",     "uint2",
-                                      "int2",           "float6e2m3",       "float6e3m2"};
-  if (number >= 0 && number < BN_COUNT(names) && names[number]) return bn_format(arena, "the type %s", names[number]);
-  return bn_format(arena, "type number %lld", (long long)number);
+int bn_axis_attribute(const bn_call *call, int fallback, int rank) {
+  return bn_axis(bn_int_attribute(call, "axis", fallback), rank);
 }
 
 // ---- Inputs that are read while building
@@ -192,7 +200,7 @@ const char *bn_onnx_type_name(bn_arena *arena, int64_t number) {
 // The most elements in a list of axes or sizes, which Split has one of for each output.
 #define LONGEST_LIST 65536
 
-static int list_length(const bn_call *call, int input) {
+int bn_list_length(const bn_call *call, int input) {
   bn_node *x = call->in[input];
   int64_t count = bn_dim_fix(x->count);
   BN_REQUIRE(x->rank <= 1 || count == 1, "%s is %s, but must be a list", describe_input(call, input), bn_describe(x));
@@ -210,7 +218,7 @@ static const void *constant_data(const bn_call *call, int input) {
 bn_ints bn_constant_ints(const bn_call *call, int input, const char *attribute) {
   bn_node *x = call->in[input];
   if (!x) return attribute ? bn_ints_attribute(call, attribute) : (bn_ints){0};
-  int count = list_length(call, input);
+  int count = bn_list_length(call, input);
   int64_t *items = BN_NEW(call->graph->arena, int64_t, count + 1);
   const void *data = x->values || !count ? NULL : constant_data(call, input);
   for (int i = 0; i < count; i++) items[i] = data ? bn_read_integer(x->type, data, i) : bn_dim_fix(x->values[i]);
@@ -239,11 +247,11 @@ bn_sizes bn_size_list(const bn_call *call, int input, const char *attribute, int
   bn_node *x = call->in[input];
   bn_ints given = x || !attribute ? (bn_ints){0} : bn_ints_attribute(call, attribute);
   if (!x && !given.at) return (bn_sizes){0};
-  int count = x ? list_length(call, input) : given.count;
-  const bn_dim *values = x && count ? bn_as_dims(bn_cast(x, BURNISH_INT64), least, BN_MAX_ELEMENTS) : NULL;
+  int count = x ? bn_list_length(call, input) : given.count;
   bn_dim *sizes = BN_NEW(call->graph->arena, bn_dim, count + 1);
   for (int i = 0; i < count; i++) {
-    sizes[i] = values ? values[i] : bn_int(call->graph, given.at[i]);
+    sizes[i] = x ? bn_as_dims(bn_cast(bn_element(x, i), BURNISH_INT64), least, BN_MAX_ELEMENTS)[0]
+                 : bn_int(call->graph, given.at[i]);
     if (!bn_claim_at_most(bn_int(call->graph, least), sizes[i]) || sizes[i]->min > BN_MAX_ELEMENTS)
       BN_INVALID("%s cannot hold %s", x ? describe_input(call, input) : attribute, bn_format_dim(sizes[i]));
   }
@@ -289,4 +297,11 @@ void bn_require_rank(const bn_call *call, int input, int least, int most) {
 void bn_require_size(bn_dim size, bn_dim expected, const char *what) {
   BN_REQUIRE(bn_claim_equal(size, expected), "%s is %s, but must be %s", what, bn_format_dim(size),
              bn_format_dim(expected));
+}
+
+int bn_step_count(bn_dim length) {
+  int64_t count = bn_dim_fix(length);
+  if (count > BN_MOST_STEPS)
+    bn_fail(BURNISH_UNSUPPORTED, "it takes %lld steps, and the limit is %d", (long long)count, BN_MOST_STEPS);
+  return (int)BN_MAX(count, 0);
 }

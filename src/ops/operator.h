@@ -2,17 +2,34 @@
 #pragma once
 
 #include "ops/compose.h"
+#include "ops/formats.h"
 #include "ops/model.h"
 
 typedef struct bn_operator bn_operator;
+
+// What a name stands for. An optional is either what it holds or empty.
+typedef struct {
+  enum { BN_NO_VALUE, BN_TENSOR_VALUE, BN_SEQUENCE_VALUE, BN_EMPTY_VALUE } kind;
+  bn_node *tensor;
+  const bn_format_info *format;  // if the tensor is of a small type
+  int length;
+  bn_node *const *items;
+} bn_value;
+
+static inline bn_value bn_tensor_value(bn_node *x) { return (bn_value){BN_TENSOR_VALUE, x}; }
+static inline bn_value bn_sequence_value(int length, bn_node *const *items) {
+  return (bn_value){BN_SEQUENCE_VALUE, .length = length, .items = items};
+}
 
 // One use of an operator. Its inputs have been checked against its row.
 typedef struct {
   bn_graph *graph;
   const burnish_operator *op;
   const bn_operator *row;
-  bn_node **in;  // NULL where one is left out; at least as long as the row's list
-  bn_node **out;
+  struct bn_scope *scope;
+  bn_node **in, **out;           // the tensors, NULL where one is left out; at least as many as the row lists
+  bn_value *values, *results;    // the same, for the operators that take or give more than plain tensors
+  const bn_format_info *format;  // of `out`; at first that of a first input of `any` type
 } bn_call;
 
 // Marks an operator whose 16-bit real inputs are cast to float32, and whose float32 results are cast back.
@@ -23,8 +40,9 @@ typedef struct {
 struct bn_operator {
   const char *name;
   int since;
-  // As in "X:real W:X B?:X": each input's name, `?` if it is optional or `*` if it repeats, and its type. That is an
-  // earlier input's, or one of any, real, number, integer, bits (integer or bool) and bool.
+  // As in "X:real W:X B?:X": each input's name, perhaps `?` (optional), `*` (one or more) or `+` (any further ones),
+  // and its type. That is an earlier input's, or one of any, real, number, integer, bits (integer or bool) and bool for
+  // a tensor, or else sequence or value (anything).
   const char *inputs;
   int outputs;             // the most
   const char *attributes;  // as in "axis! keepdims", where `!` marks a required one
@@ -34,8 +52,12 @@ struct bn_operator {
 };
 
 // Each family is a file that defines bn_FAMILY_operators, ending with an empty row.
-#define BN_FAMILIES(X) \
-  X(activation) X(arithmetic) X(conv) X(gather) X(linear) X(norm) X(pool) X(reduce) X(shape) X(slice) X(source)
+// clang-format off
+#define BN_FAMILIES(X)                                                                                              \
+  X(activation) X(arithmetic) X(attention) X(cast) X(control) X(conv) X(einsum) X(gather) X(linear) X(loss) X(norm) \
+  X(order) X(pool) X(quantize) X(recurrent) X(reduce) X(resize) X(sample) X(scatter) X(sequence) X(shape) X(signal) \
+  X(slice) X(source)
+// clang-format on
 #define BN_DECLARE_FAMILY(family) extern const bn_operator bn_##family##_operators[];
 BN_FAMILIES(BN_DECLARE_FAMILY)
 
@@ -43,6 +65,11 @@ BN_FAMILIES(BN_DECLARE_FAMILY)
 const bn_operator *bn_find_operator(const char *type, int version);
 // Checks the call against its row, and runs the composition.
 void bn_compose(bn_call *call);
+// Composes one of the call's subgraphs over these inputs, and gives its outputs.
+bn_value *bn_run_subgraph(const bn_call *call, const burnish_subgraph *graph, const bn_value *inputs);
+
+// For an output of a subgraph that has to be a tensor.
+bn_node *bn_tensor_of(const bn_value *value);
 
 #define BN_INVALID(...) bn_fail(BURNISH_BAD_MODEL, __VA_ARGS__)
 #define BN_REQUIRE(condition, ...) ((condition) ? (void)0 : BN_INVALID(__VA_ARGS__))
@@ -69,11 +96,17 @@ const char *bn_text_attribute(const bn_call *call, const char *name, const char 
 // The value's place among the space-separated `choices`, the first of which is the default.
 int bn_choice_attribute(const bn_call *call, const char *name, const char *choices);
 bn_dtype bn_type_attribute(const bn_call *call, const char *name, bn_dtype fallback);
+// The same where a small type will do: sets call->format, and gives the type that holds its values.
+bn_dtype bn_format_attribute(bn_call *call, const char *name, bn_dtype fallback);
+// A subgraph that is given, and must have that many inputs and outputs.
+const burnish_subgraph *bn_subgraph_attribute(const bn_call *call, const char *name, int inputs, int outputs);
 // The attribute `axis`, counted from 0.
 int bn_axis_attribute(const bn_call *call, int fallback, int rank);
 
 // ---- Inputs that are read while building
 
+// Fails unless the input is a list, or has one element.
+int bn_list_length(const bn_call *call, int input);
 // An input that has to be constant, or the attribute that older operator sets have in its place (may be NULL).
 bn_ints bn_constant_ints(const bn_call *call, int input, const char *attribute);
 int64_t bn_constant_int(const bn_call *call, int input, int64_t fallback);
@@ -101,3 +134,6 @@ bn_ints bn_or_all_axes(bn_ints list, int rank);
 void bn_require_rank(const bn_call *call, int input, int least, int most);
 // `what` is the subject of the message, as in "the number of channels".
 void bn_require_size(bn_dim size, bn_dim expected, const char *what);
+// The length of a loop that is written out step by step. Each length gets a plan of its own.
+int bn_step_count(bn_dim length);
+#define BN_MOST_STEPS 4096

@@ -86,6 +86,32 @@ static void global_pool(bn_call *call) {
   }
 }
 
+// PyTorch's bins: bin i of `count` runs from floor(i * size / count) to ceil((i + 1) * size / count).
+static bn_node *pool_bins(bn_node *x, int axis, int64_t count, bool greatest) {
+  bn_dim size = x->dims[axis], bins = bn_int(x->graph, count);
+  uint32_t within = 2U << axis;
+  if (bn_dim_exact_div(size, bins)) {
+    x = bn_split_axis(x, axis, bins, NULL);
+    return bn_drop_axes(greatest ? bn_reduce(BN_MAX_FN, x, within) : bn_mean(x, within), within);
+  }
+  bn_node *bin = bn_positions(bins, x->graph, 0, 2), *n = bn_size_like(bin, size), *parts = bn_size_like(bin, bins);
+  bn_node *first = bn_div(bn_mul(bin, n), parts), *last = bn_div(bn_plus(bn_mul(bn_plus(bin, 1), n), -1), parts);
+  bn_node *at = bn_add(first, bn_iota(x->graph, bn_dim_plus(bn_dim_ceil_div(size, count), 1)));
+  x = bn_take(x, bn_min(at, last), axis);
+  if (greatest) return bn_drop_axes(bn_reduce(BN_MAX_FN, x, within), within);
+  bn_node *sum = bn_sum(bn_select(bn_align(bn_at_most(at, last), axis, x->rank), x, bn_like(x, 0)), within);
+  return bn_drop_axes(bn_div(sum, bn_align(bn_cast(bn_plus(bn_sub(last, first), 1), x->type), axis, x->rank)), within);
+}
+
+static void adaptive_pool(bn_call *call) {
+  bn_sizes sizes = bn_size_list(call, 1, "output_size", 1);
+  bn_require_rank(call, 0, sizes.count, BN_MAX_RANK);
+  bn_node *x = call->in[0];
+  for (int i = 0; i < sizes.count; i++)
+    x = pool_bins(x, x->rank - sizes.count + i, sizes.at[i]->min, call->row->variant == GREATEST);
+  call->out[0] = x;
+}
+
 const bn_operator bn_pool_operators[] = {
     {"AveragePool", 1, "X:real", 1, "kernel_shape! auto_pad ceil_mode count_include_pad dilations pads strides",
      average_pool, 0, BN_WIDE},
@@ -94,5 +120,7 @@ const bn_operator bn_pool_operators[] = {
     {"GlobalMaxPool", 1, "X:real", 1, "", global_pool, GREATEST},
     {"LpPool", 2, "X:real", 1, "kernel_shape! auto_pad ceil_mode dilations p pads strides", lp_pool, 0, BN_WIDE},
     {"MaxPool", 1, "X:number", 2, "kernel_shape! auto_pad ceil_mode dilations pads storage_order strides", max_pool},
+    {"burnish::AdaptiveAveragePool", 1, "X:real", 1, "output_size!", adaptive_pool, AVERAGE, BN_WIDE},
+    {"burnish::AdaptiveMaxPool", 1, "X:number", 1, "output_size!", adaptive_pool, GREATEST},
     {0},
 };

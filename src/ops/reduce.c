@@ -37,7 +37,6 @@ static void reduce(bn_call *call) {
   uint32_t axes = 0;
   for (int i = 0; i < list.count; i++) axes |= 1U << bn_axis(list.at[i], x->rank);
   if (!list.count && !bn_int_attribute(call, "noop_with_empty_axes", 0)) axes = bn_axis_run(0, x->rank);
-  if (x->type == BURNISH_BOOL) x = bn_cast(x, BURNISH_UINT8);
   if (!bn_is_float(x->type) && kind >= L2) x = bn_cast(x, BURNISH_FLOAT64);
   if (!bn_is_float(x->type) && kind == MEAN && x->type != BURNISH_UINT64) x = bn_cast(x, BURNISH_INT64);
   finish(call, bn_cast(fold_axes(kind, x, axes), call->in[0]->type), axes);

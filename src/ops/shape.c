@@ -1,8 +1,6 @@
 // Operators that give the same elements another shape or order.
 #include "ops/operator.h"
 
-static void identity(bn_call *call) { call->out[0] = call->in[0]; }
-
 static void dropout(bn_call *call) {
   bn_node *x = call->in[0];
   if (bn_constant_int(call, 2, 0) && bn_constant_real(call, 1, 0.5) != 0)
@@ -11,43 +9,50 @@ static void dropout(bn_call *call) {
   call->out[1] = bn_spread(bn_real(call->graph, call->op->version < 10 ? x->type : BURNISH_BOOL, 1), x);
 }
 
-// Whether a size is at least `bound`, as 1 or 0. Where only input shapes decide it, this assumes the typical case.
-static bn_dim reaches(bn_dim size, int64_t bound) {
-  bn_dim limit = bn_dim_of(size->owner, bound);
-  if (!size->segment && size->typical >= bound && bn_claim_at_most(limit, size)) return bn_dim_of(size->owner, 1);
-  return bn_dim_less(bn_dim_plus(limit, -1), size);
+// Whether a size is at least `bound`. Where only input shapes decide it, this assumes the typical case.
+static bool reaches(const bn_node *size, int64_t bound) {
+  bn_dim d = size->values ? size->values[0] : NULL;
+  return d &&
+         (d->min >= bound || (!d->segment && d->typical >= bound && bn_claim_at_most(bn_int(size->graph, bound), d)));
+}
+
+// Gives the size that Reshape means by an element of its list, or still -1.
+static bn_node *copy_if_zero(bn_node *size, const bn_node *x, int axis) {
+  bn_dim known = size->values ? size->values[0] : NULL;
+  BN_REQUIRE(axis < x->rank || !known || !bn_dim_is(known, 0), "a size of 0 copies axis %d, which %s lacks", axis,
+             bn_describe(x));
+  if (axis >= x->rank || known == x->dims[axis] || reaches(size, 1)) return size;
+  return bn_select(bn_equal(size, bn_like(size, 0)), bn_dim_scalar(x->graph, x->dims[axis]), size);
 }
 
 static void reshape(bn_call *call) {
-  bn_node *x = call->in[0];
-  bn_sizes given = bn_size_list(call, 1, NULL, -1);
-  bn_shape shape = {0};
-  bn_push_dims(&shape, given.at, given.count);
-  bn_dim one = bn_int(call->graph, 1), inferred[BN_MAX_RANK];
-  bool zero_copies = !bn_int_attribute(call, "allowzero", 0);
-  int open_count = 0;
-  for (int i = 0; i < shape.rank; i++) {
-    // `inferred` is 1 for a size of -1, which counts as 1 until the others are known.
-    bn_dim size = shape.dims[i];
-    inferred[i] = bn_dim_sub(one, reaches(size, 0));
-    open_count += bn_dim_is(inferred[i], 1);
-    size = bn_dim_is(inferred[i], 0) ? size : bn_dim_max(size, inferred[i]);
-    BN_REQUIRE(!zero_copies || i < x->rank || !bn_dim_is(size, 0), "a size of 0 copies axis %d, which %s lacks", i,
-               bn_describe(x));
-    if (zero_copies && i < x->rank && size != x->dims[i])
-      size = bn_dim_add(size, bn_dim_mul(x->dims[i], bn_dim_sub(one, reaches(size, 1))));
-    shape.dims[i] = size;
+  bn_node *x = call->in[0], *sizes[BN_MAX_RANK];
+  int rank = bn_list_length(call, 1), open = -1;
+  if (rank > BN_MAX_RANK) bn_fail(BURNISH_UNSUPPORTED, "it needs a rank above the limit of %d", BN_MAX_RANK);
+  for (int i = 0; i < rank; i++) {
+    sizes[i] = bn_cast(bn_element(call->in[1], i), BURNISH_INT64);
+    if (!bn_int_attribute(call, "allowzero", 0)) sizes[i] = copy_if_zero(sizes[i], x, i);
+    if (!sizes[i]->values || !bn_dim_is(sizes[i]->values[0], -1)) continue;
+    BN_REQUIRE(open < 0, "the shape has more than one size of -1");
+    open = i;
   }
-  BN_REQUIRE(open_count <= 1, "the shape has more than one size of -1");
-  bn_dim known = bn_dim_product(&call->graph->dims, shape.dims, shape.rank);
-  BN_REQUIRE(!open_count || !bn_dim_is(known, 0), "a size of -1 is ambiguous beside a size of 0");
-  for (int i = 0; i < shape.rank; i++) {
-    if (bn_dim_is(inferred[i], 0)) continue;
-    bn_dim rest = bn_dim_exact_div(x->count, known);
-    if (!rest) rest = bn_dim_div(x->count, known);
-    shape.dims[i] = bn_dim_add(shape.dims[i], bn_dim_mul(inferred[i], bn_dim_plus(rest, -1)));
+  bn_dim dims[BN_MAX_RANK];
+  for (int i = 0; i < rank; i++) {
+    bn_node *size = sizes[i];
+    if (open < 0 && !reaches(size, 0)) {  // it may turn out to be the -1
+      bn_node *product = bn_like(size, 1);
+      for (int j = 0; j < rank; j++) product = bn_mul(product, bn_abs(sizes[j]));
+      size = bn_select(bn_equal(size, bn_like(size, -1)), bn_div(bn_dim_scalar(call->graph, x->count), product), size);
+    }
+    dims[i] = i == open ? bn_int(call->graph, 1) : bn_as_dims(size, 0, BN_MAX_ELEMENTS)[0];
+    BN_REQUIRE(dims[i]->max >= 0, "a size cannot be %s", bn_format_dim(dims[i]));
   }
-  call->out[0] = bn_reshape_to(x, &shape);
+  if (open >= 0) {
+    bn_dim known = bn_dim_product(&call->graph->dims, dims, rank);
+    BN_REQUIRE(!bn_dim_is(known, 0), "a size of -1 is ambiguous beside a size of 0");
+    dims[open] = bn_dim_div(x->count, known);
+  }
+  call->out[0] = bn_reshape(x, rank, dims);
 }
 
 static void flatten(bn_call *call) {
@@ -136,7 +141,6 @@ const bn_operator bn_shape_operators[] = {
     {"Dropout", 12, "data:real ratio?:real training_mode?:bool", 2, "seed", dropout},
     {"Expand", 8, "input:any shape:integer", 1, "", expand},
     {"Flatten", 1, "input:any", 1, "axis", flatten},
-    {"Identity", 1, "input:any", 1, "", identity},
     {"Reshape", 5, "data:any shape:integer", 1, "allowzero", reshape},
     {"SpaceToDepth", 1, "input:any", 1, "blocksize! mode", space_to_depth},
     {"Squeeze", 1, "data:any", 1, "axes", squeeze},

@@ -10,43 +10,46 @@ static bn_sizes slice_bounds(bn_call *call, int input, const char *attribute) {
   int64_t count = bn_dim_fix(x->count);
   BN_REQUIRE(count <= call->in[0]->rank, "'%s' has %lld elements, but the input is %s", attribute, (long long)count,
              bn_describe(call->in[0]));
-  if (!x->values && !x->constant) x = bn_clamp(x, bn_like(x, -BN_MAX_ELEMENTS), bn_like(x, BN_MAX_ELEMENTS));
-  const bn_dim *values = count ? bn_as_dims(x, -BN_MAX_ELEMENTS, BN_MAX_ELEMENTS) : NULL;
   bn_dim *bounds = BN_NEW(call->graph->arena, bn_dim, BN_MAX_RANK);
   for (int i = 0; i < count; i++) {
-    int64_t far = values[i]->min > BN_MAX_ELEMENTS ? 1 : values[i]->max < -BN_MAX_ELEMENTS ? -1 : 0;
-    bounds[i] = far ? bn_int(call->graph, far * BN_MAX_ELEMENTS) : values[i];
+    bn_node *bound = bn_element(x, i);
+    if (!bound->values || bound->constant)
+      bound = bn_clamp(bound, bn_like(x, -BN_MAX_ELEMENTS), bn_like(x, BN_MAX_ELEMENTS));
+    bounds[i] = bn_as_dims(bound, -BN_MAX_ELEMENTS, BN_MAX_ELEMENTS)[0];
   }
   return (bn_sizes){(int)count, bounds};
 }
 
-static bn_dim clamp_position(bn_dim position, bn_dim size, int64_t low, bn_dim high) {
+static bn_dim clamp_position(bn_dim position, bn_dim size, bn_dim low, bn_dim high) {
   if (position->min >= BN_MAX_ELEMENTS) return high;
-  bn_dim least = bn_dim_of(size->owner, low);
-  return bn_dim_min(position->max <= -BN_MAX_ELEMENTS ? least : bn_dim_max(bn_from_end(position, size), least), high);
+  return bn_dim_min(position->max <= -BN_MAX_ELEMENTS ? low : bn_dim_max(bn_from_end(position, size), low), high);
 }
 
-static bn_node *slice_axis(bn_node *x, int axis, bn_dim start, bn_dim end, int64_t step) {
-  BN_REQUIRE(step, "a step is 0");
-  step = BN_MAX(BN_MIN(step, BN_MAX_ELEMENTS), -BN_MAX_ELEMENTS);
-  bn_dim size = x->dims[axis], high = step > 0 ? size : bn_dim_plus(size, -1);
-  start = clamp_position(start, size, 0, high);
-  end = clamp_position(end, size, step > 0 ? 0 : -1, high);
-  bn_dim span = step > 0 ? bn_dim_sub(end, start) : bn_dim_sub(start, end);
-  bn_dim count = bn_dim_max(bn_dim_ceil_div(span, step > 0 ? step : -step), bn_int(x->graph, 0));
-  return bn_slice(x, axis, start, count, count->max <= 1 ? 1 : step);
+static bn_node *slice_axis(bn_node *x, int axis, bn_dim start, bn_dim end, bn_dim step) {
+  bn_dim zero = bn_int(x->graph, 0), one = bn_int(x->graph, 1), size = x->dims[axis];
+  bn_dim backwards = bn_dim_less(step, zero), stride = bn_dim_max(step, bn_dim_sub(zero, step)),
+         high = bn_dim_sub(size, backwards);
+  BN_REQUIRE(bn_claim_at_most(one, stride), "a step is 0");
+  start = clamp_position(start, size, zero, high);
+  end = clamp_position(end, size, bn_dim_sub(zero, backwards), high);
+  bn_dim span = bn_dim_mul(bn_dim_sub(end, start), bn_dim_sub(one, bn_dim_times(backwards, 2)));
+  bn_dim count = bn_dim_max(bn_dim_div(bn_dim_add(span, bn_dim_sub(stride, one)), stride), zero);
+  if (bn_dim_is_constant(step)) return bn_slice(x, axis, start, count, count->max <= 1 ? 1 : step->min);
+  bn_node *at = bn_iota(x->graph, count);
+  return bn_take(x, bn_add(bn_mul(at, bn_size_like(at, step)), bn_size_like(at, start)), axis);
 }
 
 static void slice(bn_call *call) {
   bn_node *x = call->in[0];
   bn_sizes starts = slice_bounds(call, 1, "starts"), ends = slice_bounds(call, 2, "ends");
+  bn_sizes steps = call->in[4] ? slice_bounds(call, 4, "steps") : (bn_sizes){starts.count};
   bn_ints list = bn_or_all_axes(bn_constant_ints(call, 3, "axes"), starts.count);
-  bn_ints steps = bn_constant_ints(call, 4, NULL);
-  BN_REQUIRE(ends.count == starts.count && list.count == starts.count && (!steps.at || steps.count == starts.count),
+  BN_REQUIRE(ends.count == starts.count && list.count == starts.count && steps.count == starts.count,
              "its starts, ends, axes and steps differ in length");
   int axes[BN_MAX_RANK];
   bn_axes(list, x->rank, axes);
-  for (int i = 0; i < list.count; i++) x = slice_axis(x, axes[i], starts.at[i], ends.at[i], steps.at ? steps.at[i] : 1);
+  for (int i = 0; i < list.count; i++)
+    x = slice_axis(x, axes[i], starts.at[i], ends.at[i], steps.at ? steps.at[i] : bn_int(call->graph, 1));
   call->out[0] = x;
 }
 
@@ -56,16 +59,9 @@ static void split(bn_call *call) {
   bn_sizes sizes = bn_size_list(call, 1, "split", 0);
   int64_t parts = sizes.count ? sizes.count : bn_int_attribute(call, "num_outputs", count);
   BN_REQUIRE(parts == count, "it makes %lld parts, but has %d outputs", (long long)parts, count);
-  bn_dim whole = x->dims[axis], start = bn_int(call->graph, 0), even = bn_dim_ceil_div(whole, count);
+  bn_dim even = bn_dim_ceil_div(x->dims[axis], count);
   if (!sizes.count && call->op->version < 18) bn_split_axis(x, axis, bn_int(call->graph, count), even);
-  for (int i = 0; i < count; i++) {
-    bn_dim size = sizes.count ? sizes.at[i] : bn_dim_min(even, bn_dim_sub(whole, start));
-    BN_REQUIRE(bn_claim_at_most(bn_dim_add(start, size), whole), "its parts are longer than axis %d of %s", axis,
-               bn_describe(x));
-    call->out[i] = bn_slice(x, axis, start, size, 1);
-    start = bn_dim_add(start, size);
-  }
-  if (sizes.count) bn_require_size(start, whole, "the sum of the parts' sizes");
+  bn_cut(x, axis, count, sizes.count ? sizes.at : NULL, even, call->out);
 }
 
 static void concat(bn_call *call) {
@@ -74,23 +70,21 @@ static void concat(bn_call *call) {
 
 enum { CONSTANT, REFLECT, EDGE, WRAP };
 
-// Pads with the tensor's own elements.
+// Pads with the tensor's own elements: those that are left once any negative amount has been cropped.
 static bn_node *extend(bn_node *x, int axis, bn_dim before, bn_dim after, int mode) {
-  bn_graph *graph = x->graph;
-  bn_dim zero = bn_int(graph, 0);
-  x = bn_pad_axis(x, axis, bn_dim_min(before, zero), bn_dim_min(after, zero), NULL);
-  before = bn_dim_max(before, zero);
-  after = bn_dim_max(after, zero);
-  if (before == zero && after == zero) return x;
-  bn_dim size = x->dims[axis], last = bn_dim_plus(size, -1);
-  bn_node *at = bn_iota(graph, bn_dim_add(size, bn_dim_add(before, after)));
-  at = bn_sub(at, bn_size_like(at, before));
-  if (mode == EDGE) return bn_take(x, bn_clamp(at, bn_like(at, 0), bn_size_like(at, last)), axis);
-  if (mode == WRAP) return bn_take(x, bn_modulo(at, bn_size_like(at, size)), axis);
-  at = bn_abs(at);
-  if (!bn_dim_at_most(bn_dim_max(before, after), last))
-    at = bn_binary(BN_REM_FN, at, bn_size_like(at, bn_dim_times(last, 2)));
-  return bn_take(x, bn_min(at, bn_sub(bn_size_like(at, bn_dim_times(last, 2)), at)), axis);
+  if (bn_dim_is(before, 0) && bn_dim_is(after, 0)) return x;
+  bn_dim zero = bn_int(x->graph, 0), first = bn_dim_max(bn_dim_sub(zero, before), zero);
+  bn_dim last = bn_dim_plus(bn_dim_add(bn_dim_sub(x->dims[axis], first), bn_dim_min(after, zero)), -1);
+  bn_node *at = bn_iota(x->graph, bn_dim_add(x->dims[axis], bn_dim_add(before, after)));
+  bn_node *period = bn_size_like(at, mode == REFLECT ? bn_dim_times(last, 2) : bn_dim_plus(last, 1));
+  at = bn_sub(at, bn_size_like(at, bn_dim_max(before, zero)));
+  if (mode == EDGE) at = bn_clamp(at, bn_like(at, 0), bn_size_like(at, last));
+  if (mode == WRAP) at = bn_modulo(at, period);
+  if (mode == REFLECT) {
+    at = bn_dim_at_most(bn_dim_max(before, after), last) ? bn_abs(at) : bn_binary(BN_REM_FN, bn_abs(at), period);
+    at = bn_min(at, bn_sub(period, at));
+  }
+  return bn_take(x, first == zero ? at : bn_add(at, bn_size_like(at, first)), axis);
 }
 
 static void pad(bn_call *call) {

@@ -1,0 +1,176 @@
+// Quantised tensors, and products of them.
+#include "ops/linear.h"
+#include "ops/window.h"
+
+// Lines up a scale or zero point that is given once, along an axis, or for blocks along an axis. Accepts NULL.
+static bn_node *line_up(bn_node *parameter, const bn_node *x, int64_t axis, int64_t block) {
+  if (!parameter) return NULL;
+  if (bn_dim_is(parameter->count, 1)) return bn_reshape(parameter, 0, NULL);
+  int along = bn_axis(axis, x->rank);
+  BN_REQUIRE(parameter->rank == (block ? x->rank : 1), "a scale or zero point of %s does not fit %s",
+             bn_describe(parameter), bn_describe(x));
+  if (!block) return bn_spread(bn_align(parameter, along, x->rank), x);
+  bn_require_size(parameter->dims[along], bn_dim_ceil_div(x->dims[along], block), "the number of blocks");
+  return bn_spread(bn_piece(bn_repeat(parameter, along, bn_int(x->graph, block)), along, 0, x->dims[along]), x);
+}
+
+static bn_node *parameter(const bn_call *call, int input) {
+  return line_up(call->in[input], call->in[0], bn_int_attribute(call, "axis", 1),
+                 bn_size_attribute(call, "block_size", 0, 0));
+}
+
+static bn_node *centred(bn_node *x, bn_node *zero_point, bn_dtype type) {
+  return zero_point ? bn_sub(bn_cast(x, type), bn_cast(zero_point, type)) : bn_cast(x, type);
+}
+
+// `steps` is a value divided by its scale.
+static bn_node *quantized(bn_node *steps, bn_node *zero_point, bn_dtype type) {
+  steps = bn_unary(BN_ROUND_FN, steps);
+  return bn_saturate(zero_point ? bn_add(steps, bn_cast(zero_point, steps->type)) : steps, type);
+}
+
+static void quantize(bn_call *call) {
+  bn_node *scale = parameter(call, 1), *zero_point = parameter(call, 2);
+  bn_dtype type = bn_format_attribute(call, "output_dtype", BURNISH_UINT8);
+  if (zero_point) {
+    type = zero_point->type;
+    call->format = call->values[2].format;
+  }
+  const bn_format_info *format = call->format;
+  BN_REQUIRE(format || !bn_is_float(type), "it cannot quantise to %s", burnish_dtype_name(type));
+  bn_dtype precision = bn_type_attribute(call, "precision", bn_is_float(scale->type) ? scale->type : BURNISH_FLOAT32);
+  bn_node *steps = bn_div(bn_widen(bn_cast(call->in[0], precision)), bn_widen(bn_cast(scale, precision)));
+  steps = bn_widen(bn_cast(steps, precision));
+  if (format && format->coding != BN_INTEGERS) {
+    steps = bn_add_optional(steps, zero_point ? bn_cast(zero_point, steps->type) : NULL);
+    call->out[0] = bn_round_to_format(format, steps, bn_int_attribute(call, "saturate", 1), BN_ROUND_UP_MODE);
+    return;
+  }
+  bn_node *y = quantized(steps, zero_point, type);
+  call->out[0] = format ? bn_clamp(y, bn_like(y, bn_least_of(format)), bn_like(y, format->greatest)) : y;
+}
+
+static void dequantize(bn_call *call) {
+  bn_node *scale = bn_widen(parameter(call, 1));
+  bn_node *y = bn_mul(centred(call->in[0], parameter(call, 2), scale->type), scale);
+  call->out[0] = bn_cast(y, bn_type_attribute(call, "output_dtype", call->in[1]->type));
+}
+
+// Fills in the bytes, their scale and their zero point.
+static void quantize_by_range(bn_node *x, bn_node **results) {
+  bn_node *flat = bn_merge_axes(x, 0, x->rank), *zero = bn_like(x, 0), *top = bn_like(x, 255);
+  bn_node *low = bn_min(bn_drop_axes(bn_reduce(BN_MIN_FN, flat, 1), 1), zero);
+  bn_node *span = bn_sub(bn_max(bn_drop_axes(bn_reduce(BN_MAX_FN, flat, 1), 1), zero), low);
+  results[1] = bn_div(bn_select(bn_equal(span, zero), top, span), top);
+  results[2] = bn_saturate(bn_sub(zero, bn_div(low, results[1])), BURNISH_UINT8);
+  results[0] = quantized(bn_div(x, results[1]), results[2], BURNISH_UINT8);
+}
+
+static void quantize_dynamically(bn_call *call) { quantize_by_range(call->in[0], call->out); }
+
+static bn_node *centred_bytes(bn_node *x, bn_node *zero_point) {
+  BN_REQUIRE(burnish_dtype_size(x->type) == 1, "it takes int8 or uint8, but got %s", bn_describe(x));
+  return centred(x, zero_point ? bn_spread(zero_point, x) : NULL, BURNISH_INT32);
+}
+
+// A list that goes with the left matrix has an entry for each row.
+static bn_node *by_row(bn_node *parameter) {
+  return parameter && parameter->rank == 1 ? line_up(parameter, bn_insert_axes(parameter, 2), 0, 0) : parameter;
+}
+
+static bn_node *integer_product(bn_node *a, bn_node *a_zero, bn_node *b, bn_node *b_zero) {
+  return bn_byte_matmul(centred_bytes(a, by_row(a_zero)), centred_bytes(b, b_zero));
+}
+
+static bn_node *rescale(bn_node *sums, bn_node *scale) {
+  return bn_mul(bn_cast(sums, scale->type), bn_spread(scale, sums));
+}
+
+static void matmul_integer(bn_call *call) {
+  call->out[0] = integer_product(call->in[0], call->in[2], call->in[1], call->in[3]);
+}
+
+static void matmul_integer_to_float(bn_call *call) {
+  bn_node **in = call->in, *sums = integer_product(in[0], in[4], in[1], in[5]);
+  call->out[0] =
+      bn_add_optional(bn_cast(rescale(sums, bn_mul(bn_widen(by_row(in[2])), bn_widen(in[3]))), in[2]->type), in[6]);
+}
+
+static void matmul_dynamically(bn_call *call) {
+  bn_node **in = call->in, *a[3];
+  quantize_by_range(in[0], a);
+  call->out[0] = bn_add_optional(rescale(integer_product(a[0], a[2], in[1], in[3]), bn_mul(a[1], in[2])), in[4]);
+}
+
+// Rescales the sums of a QLinear operator, whose first eight inputs are alike.
+static void requantize(bn_call *call, bn_node *sums, bn_node *left_scale, bn_node *right_scale) {
+  bn_node *scale = bn_div(bn_mul(bn_widen(left_scale), bn_widen(right_scale)), bn_widen(by_row(call->in[6])));
+  call->out[0] = quantized(rescale(sums, scale), by_row(call->in[7]), call->in[7]->type);
+}
+
+static void matmul_quantized(bn_call *call) {
+  bn_node **in = call->in;
+  requantize(call, integer_product(in[0], in[2], in[3], in[5]), by_row(in[1]), in[4]);
+}
+
+static bn_node *integer_convolution(const bn_call *call, bn_node *x, bn_node *x_zero, bn_node *w, bn_node *w_zero) {
+  return bn_convolve(call, centred_bytes(x, line_up(x_zero, x, 1, 0)), centred_bytes(w, line_up(w_zero, w, 0, 0)));
+}
+
+static void conv_integer(bn_call *call) {
+  call->out[0] = integer_convolution(call, call->in[0], call->in[2], call->in[1], call->in[3]);
+}
+
+static void conv_quantized(bn_call *call) {
+  bn_node **in = call->in, *sums = integer_convolution(call, in[0], in[2], in[3], in[5]);
+  requantize(call, bn_add_optional(sums, line_up(in[8], sums, 1, 0)), bn_scalar_input(call, 1),
+             line_up(in[4], sums, 1, 0));
+}
+
+// The weights are [n, blocks, packed bytes], with a scale and perhaps a zero point for each block.
+static void matmul_blocks(bn_call *call) {
+  int64_t bits = bn_int_attribute(call, "bits", 4), block = bn_size_attribute(call, "block_size", 1, 1);
+  BN_REQUIRE((bits == 2 || bits == 4 || bits == 8) && call->in[1]->type == BURNISH_UINT8,
+             "it takes 2, 4 or 8 bits packed in uint8");
+  if (call->in[4]) bn_fail(BURNISH_UNSUPPORTED, "the input g_idx is not supported");
+  bn_dim n = bn_int(call->graph, bn_size_attribute(call, "N", 1, 1)),
+         k = bn_int(call->graph, bn_size_attribute(call, "K", 1, 1));
+  bn_node *rows[4] = {0};
+  for (int i = 1; i < 4 && call->in[i]; i++) {
+    rows[i] = bn_split_axis(bn_merge_axes(call->in[i], 0, call->in[i]->rank), 0, n, NULL);
+    if (rows[i]->type == BURNISH_UINT8) rows[i] = bn_unpack(rows[i], (int)bits);
+    rows[i] = bn_piece(rows[i], 1, 0, i == 1 ? k : bn_dim_ceil_div(k, block));
+  }
+  bn_node *zero_point = rows[3] ? line_up(rows[3], rows[1], 1, block) : bn_like(rows[1], 1 << (bits - 1));
+  bn_node *weights = bn_mul(centred(rows[1], zero_point, rows[2]->type), line_up(rows[2], rows[1], 1, block));
+  call->out[0] = bn_add_optional(bn_matmul(call->in[0], bn_transpose(weights)), call->in[5]);
+}
+
+#define CONV_ATTRIBUTES "auto_pad dilations group kernel_shape pads strides"
+
+const bn_operator bn_quantize_operators[] = {
+    {"ConvInteger", 10, "x:integer w:integer x_zero_point?:x w_zero_point?:w", 1, CONV_ATTRIBUTES, conv_integer},
+    {"DequantizeLinear", 10, "x:number x_scale:real x_zero_point?:x", 1, "axis block_size output_dtype", dequantize},
+    {"DynamicQuantizeLinear", 11, "x:real", 3, "", quantize_dynamically},
+    {"MatMulInteger", 10, "A:integer B:integer a_zero_point?:A b_zero_point?:B", 1, "", matmul_integer},
+    {"QLinearConv", 10,
+     "x:integer x_scale:real x_zero_point:x w:integer w_scale:x_scale w_zero_point:w y_scale:x_scale "
+     "y_zero_point:integer B?:integer",
+     1, CONV_ATTRIBUTES, conv_quantized},
+    {"QLinearMatMul", 10,
+     "a:integer a_scale:real a_zero_point:a b:integer b_scale:a_scale b_zero_point:b y_scale:a_scale "
+     "y_zero_point:integer",
+     1, "", matmul_quantized},
+    {"QuantizeLinear", 10, "x:number y_scale:number y_zero_point?:number", 1,
+     "axis block_size output_dtype precision saturate", quantize},
+    {"com.microsoft::DequantizeLinear", 1, "x:number x_scale:real x_zero_point?:x", 1, "axis", dequantize},
+    {"com.microsoft::DynamicQuantizeMatMul", 1, "A:real B:integer b_scale:A b_zero_point?:B bias?:A", 1, "",
+     matmul_dynamically},
+    {"com.microsoft::MatMulIntegerToFloat", 1,
+     "A:integer B:integer a_scale:real b_scale:a_scale a_zero_point?:A b_zero_point?:B bias?:a_scale", 1, "",
+     matmul_integer_to_float},
+    {"com.microsoft::MatMulNBits", 1, "A:real B:integer scales:A zero_points?:number g_idx?:integer bias?:A", 1,
+     "K! N! block_size! accuracy_level bits", matmul_blocks},
+    {"com.microsoft::QuantizeLinear", 1, "x:real y_scale:x y_zero_point?:integer", 1, "axis", quantize},
+    {0},
+};
