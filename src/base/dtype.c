@@ -27,6 +27,12 @@ size_t burnish_dtype_size(burnish_dtype dtype) { return types[row_of(dtype)].siz
 bool bn_is_float(bn_dtype type) { return types[row_of(type)].kind == REAL; }
 bool bn_is_unsigned(bn_dtype type) { return types[row_of(type)].kind == UNSIGNED; }
 
+void bn_integer_range(bn_dtype type, int64_t *min, int64_t *max) {
+  const size_t bits = type == BURNISH_BOOL ? 1 : 8 * burnish_dtype_size(type) - !bn_is_unsigned(type);
+  *max = (int64_t)(UINT64_MAX >> (64 - bits) % 64);
+  *min = bn_is_unsigned(type) ? 0 : -*max - 1;
+}
+
 bn_dtype bn_dtype_named(const char *name) {
   for (int type = 0; type < BN_COUNT(types); type++) {
     if (types[type].name && !strcmp(types[type].name, name)) return type;

@@ -11,6 +11,8 @@ typedef burnish_dtype bn_dtype;
 bool bn_is_float(bn_dtype type);
 bool bn_is_unsigned(bn_dtype type);  // bool counts as unsigned
 static inline bool bn_is_half(bn_dtype type) { return type == BURNISH_FLOAT16 || type == BURNISH_BFLOAT16; }
+// For uint64, `max` has the bits of the largest value.
+void bn_integer_range(bn_dtype type, int64_t *min, int64_t *max);
 // The type with that burnish_dtype_name, or BURNISH_NO_TYPE.
 bn_dtype bn_dtype_named(const char *name);
 

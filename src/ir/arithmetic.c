@@ -86,9 +86,22 @@ bn_node *bn_cast(bn_node *x, bn_dtype type) {
       &(bn_node){.kind = BN_CAST, .type = type, .rank = x->rank, .dims = x->dims, .input_count = 1, .inputs = &x});
 }
 
+// Integers are folded in 64 bits, so the MAX or MIN of no elements has to be brought into a narrower type's range.
+static bn_node *within_type(bn_node *fold) {
+  const bool is_max = fold->kind == BN_REDUCE && fold->with.function == BN_MAX_FN;
+  const bool is_min = fold->kind == BN_REDUCE && fold->with.function == BN_MIN_FN;
+  if (!(is_max || is_min) || bn_is_float(fold->type) || fold->inputs[0]->count->min > 0) return fold;
+  int64_t min, max;
+  bn_integer_range(fold->type, &min, &max);
+  return bn_binary(fold->with.function, fold, bn_integer(fold->graph, fold->type, is_max ? min : max));
+}
+
 bn_node *bn_reduce(bn_function function, bn_node *x, uint32_t axes) {
   BN_ASSERT(axes >> x->rank == 0);
-  if (x->type == BURNISH_BOOL) return bn_cast(bn_reduce(function, bn_cast(x, BURNISH_INT64), axes), BURNISH_BOOL);
+  if (x->type == BURNISH_BOOL) {
+    return bn_cast(bn_reduce(function == BN_ADD_FN ? BN_MAX_FN : function, bn_cast(x, BURNISH_UINT8), axes),
+                   BURNISH_BOOL);
+  }
   bn_dim kept[BN_MAX_RANK];
   for (int axis = 0; axis < x->rank; axis++) {
     if (bn_dim_is(x->dims[axis], 1)) axes &= ~(1U << axis);
@@ -112,7 +125,7 @@ bn_node *bn_reduce(bn_function function, bn_node *x, uint32_t axes) {
                           .input_count = 1,
                           .inputs = &source,
                           .with = {.axis = first, .axis_count = count, .function = function}};
-  return bn_reshape(bn_intern(x->graph, &reduce), x->rank, kept);
+  return bn_reshape(within_type(bn_intern(x->graph, &reduce)), x->rank, kept);
 }
 
 // Other types are multiplied and summed by loops, which keeps them exact.

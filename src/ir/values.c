@@ -17,9 +17,8 @@ static bool is_tame(bn_dim d) { return d->typical > -TAME && d->typical < TAME &
 
 // Whether storing the value in `type` leaves it unchanged. A varying size is claimed to fit 32 bits.
 static bool fits(bn_dim d, bn_dtype type) {
-  if (type == BURNISH_INT64) return true;
-  const int bits = type == BURNISH_BOOL ? 1 : 8 * (int)burnish_dtype_size(type) - !bn_is_unsigned(type);
-  const int64_t max = ((int64_t)1 << bits) - 1, min = bn_is_unsigned(type) ? 0 : -max - 1;
+  int64_t min, max;
+  bn_integer_range(type, &min, &max);
   if (type == BURNISH_BOOL || (d->min >= min && d->max <= max)) return true;
   return type == BURNISH_INT32 && is_tame(d) && bn_claim_at_most(bn_dim_of(d->owner, min), d) &&
          bn_claim_at_most(d, bn_dim_of(d->owner, max));
