@@ -7,6 +7,8 @@
 
 #include "base/text.h"
 
+enum { MAX_FOLDER_SIZE = 1 << 30 };
+
 typedef struct {
   bn_key key;
   bn_bytes bytes;
@@ -21,6 +23,7 @@ typedef struct {
 struct bn_cache {
   bn_arena *arena, *passing;  // `passing` holds what is not kept
   const char *folder;
+  bool has_written;
   bn_table kept, others;
   BN_LIST(entry) kept_entries;
 };
@@ -36,7 +39,13 @@ bn_cache *bn_cache_create(bn_arena *arena, const char *folder) {
   return cache;
 }
 
+static void prune_folder(bn_arena *arena, void *cache) {
+  bn_prune_folder(arena, bn_format(arena, "%s/tactics", ((bn_cache *)cache)->folder), MAX_FOLDER_SIZE);
+}
+
 void bn_cache_trim(bn_cache *cache) {
+  if (cache->has_written) burnish_status_free(bn_try_with_arena(prune_folder, cache));
+  cache->has_written = false;
   bn_arena_free(cache->passing);
   cache->passing = NULL;
   cache->others = (bn_table){0};
@@ -91,6 +100,7 @@ static void read_entry(bn_arena *arena, void *argument) {
 static void write_entry(bn_arena *arena, void *argument) {
   const transfer *t = argument;
   const entry_header header = header_of(t->entry);
+  t->cache->has_written = true;
   bn_make_folder(bn_format(arena, "%s/tactics", t->cache->folder));
   bn_write_file(path_of(arena, t), (bn_bytes[]){{&header, sizeof header}, t->entry.bytes}, 2, false);
 }

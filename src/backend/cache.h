@@ -23,7 +23,7 @@ bn_bytes bn_cache_find(bn_cache *cache, bn_key key);
 void bn_cache_store(bn_cache *cache, bn_key key, bn_bytes bytes);
 // Marks an entry that was found or stored as part of the engine.
 void bn_cache_keep(bn_cache *cache, bn_key key);
-// Drops the entries that are not kept from memory.
+// Drops the entries that are not kept from memory, and holds the folder to its size.
 void bn_cache_trim(bn_cache *cache);
 
 // The kept entries as one block, in the order of their keys, and the way back.

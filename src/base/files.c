@@ -1,5 +1,6 @@
 #include "base/files.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -126,6 +127,37 @@ static void make_folders(bn_arena *arena, void *argument) {
 }
 
 void bn_make_folder(const char *path) { bn_raise(bn_try_with_arena(make_folders, (void *)path)); }
+
+typedef struct {
+  const char *name;
+  int64_t used, size;
+} listed_file;
+
+static void close_folder(void *folder) { closedir(folder); }
+
+static int newest_first(const void *a, const void *b) {
+  const int64_t left = ((const listed_file *)a)->used, right = ((const listed_file *)b)->used;
+  return (left < right) - (left > right);
+}
+
+void bn_prune_folder(bn_arena *arena, const char *path, int64_t size) {
+  DIR *folder = opendir(path);
+  if (!folder) fail_to("read", path);
+  bn_defer(arena, close_folder, folder);
+  BN_LIST(listed_file) files = {0};
+  for (const struct dirent *entry; (entry = readdir(folder));) {
+    struct stat about;
+    if (fstatat(dirfd(folder), entry->d_name, &about, AT_SYMLINK_NOFOLLOW) || !S_ISREG(about.st_mode)) continue;
+    BN_PUSH(arena, files,
+            (listed_file){bn_format(arena, "%s", entry->d_name), BN_MAX(about.st_atime, about.st_mtime),
+                          about.st_blocks * S_BLKSIZE});
+  }
+  if (files.count) qsort(files.items, files.count, sizeof *files.items, newest_first);
+  BN_EACH (file, files) {
+    size -= file->size;
+    if (size < 0) unlinkat(dirfd(folder), file->name, 0);
+  }
+}
 
 const char *bn_recognize_file(bn_bytes file) {
   static const struct {

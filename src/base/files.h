@@ -1,6 +1,8 @@
 // Whole-file reads and writes. Failures name the path and the system's reason.
 #pragma once
 
+#include <stdint.h>
+
 #include "base/arena.h"
 
 typedef struct {
@@ -17,6 +19,8 @@ bn_bytes bn_map_file(bn_arena *arena, const char *path);
 void bn_write_file(const char *path, const bn_bytes *parts, int count, bool durable);
 // Makes the folder and any missing parents.
 void bn_make_folder(const char *path);
+// Deletes the folder's files, those unused for longest first, until they take at most `size` bytes of disk.
+void bn_prune_folder(bn_arena *arena, const char *path, int64_t size);
 // Names a well-known kind of file by its first bytes ("a Git LFS pointer ..."), or gives NULL.
 const char *bn_recognize_file(bn_bytes file);
 

@@ -50,7 +50,7 @@ void bn_require_runnable(const burnish_engine *engine);
 // Frees what the caller allocated and did not release.
 void bn_release_allocations(burnish_engine *engine);
 
-// Makes the plan of each profile that bounds every size. Gives the number of layers that had to be timed.
+// Makes the plan of each profile whose typical sizes are known. Gives the number of layers that had to be timed.
 int bn_make_declared_plans(burnish_engine *engine);
 // The plan for these values of the inputs' symbols, made now if need be, and held until `holder` is freed.
 bn_shared_plan *bn_hold_plan_for(burnish_engine *engine, bn_arena *holder, const int64_t *symbols);

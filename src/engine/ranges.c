@@ -156,29 +156,49 @@ static burnish_status fill_order(order *o) {
   return NULL;
 }
 
-int bn_make_declared_plans(burnish_engine *engine) {
+// A size that is only ever the first axis of inputs is taken for a batch.
+static bool is_batch(const bn_interface *interface, int symbol) {
+  for (const bn_input_port *input = interface->inputs; input < interface->inputs + interface->input_count; input++) {
+    for (int axis = 1; axis < input->port.rank; axis++) {
+      if (input->symbols[axis] == symbol) return false;
+    }
+  }
+  return true;
+}
+
+// Gives the number of layers that had to be timed. A batch with no range gets its plan for 1, the usual case, which
+// the model is free to refuse.
+static int make_declared_plan(burnish_engine *engine, int profile) {
   const bn_interface *interface = engine->interface;
   int64_t *typical = BN_NEW(engine->arena, int64_t, interface->symbol_count);
-  int timed_layers = 0;
-  for (int profile = 0; profile < interface->profile_count; profile++) {
-    const char *unbounded = NULL;
-    for (int symbol = 0; symbol < interface->symbol_count; symbol++) {
-      typical[symbol] = interface->profiles[profile][symbol].typical;
-      if (typical[symbol] < 0) unbounded = interface->symbol_names[symbol];
-    }
-    if (unbounded && !engine->device.backend->can_run) {
-      bn_fail(BURNISH_BAD_OPTION,
-              "compiling for a named architecture needs a range for the size '%s': give the shapes option", unbounded);
-    }
-    if (unbounded) {
-      bn_log(engine->device.reporter, BURNISH_LOG_INFO, "the size '%s' has no range, so plans are made on first use",
-             unbounded);
-      continue;
-    }
-    order o = {engine, profile, typical, true};
-    bn_raise(fill_order(&o));
-    timed_layers += o.made->plan->timed_layers;
+  const char *unbounded = NULL;
+  bool can_guess = true;
+  for (int symbol = 0; symbol < interface->symbol_count; symbol++) {
+    typical[symbol] = interface->profiles[profile][symbol].typical;
+    if (typical[symbol] >= 0) continue;
+    if (can_guess) unbounded = interface->symbol_names[symbol];
+    can_guess &= is_batch(interface, symbol);
+    typical[symbol] = 1;
   }
+  if (!can_guess && !engine->device.backend->can_run) {
+    bn_fail(BURNISH_BAD_OPTION,
+            "compiling for a named architecture needs a range for the size '%s': give the shapes option", unbounded);
+  }
+  if (unbounded) {
+    bn_log(engine->device.reporter, BURNISH_LOG_INFO, "the size '%s' has no range, so plans%s are made on first use",
+           unbounded, can_guess ? " for sizes other than 1" : "");
+  }
+  order o = {engine, profile, typical, true};
+  burnish_status status = can_guess ? fill_order(&o) : NULL;
+  if (!unbounded || burnish_status_code(status) != BURNISH_BAD_OPTION) bn_raise(status);
+  burnish_status_free(status);
+  return o.made ? o.made->plan->timed_layers : 0;
+}
+
+int bn_make_declared_plans(burnish_engine *engine) {
+  int timed_layers = 0;
+  for (int profile = 0; profile < engine->interface->profile_count; profile++)
+    timed_layers += make_declared_plan(engine, profile);
   return timed_layers;
 }
 
