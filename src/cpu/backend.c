@@ -191,8 +191,20 @@ static void evict_weights(const bn_cpu_kernel *kernel) {
   for (int i = 0; i < kernel->part_count; i++) evict_weights(kernel->parts[i]);
 }
 
+// Rows of zeros or NaN take a slower way through some tactics, so a trial's operands get small numbers instead.
+static void fill_reads(const bn_cpu_kernel *kernel, const bn_frame *frame) {
+  if (kernel->part_count) kernel = kernel->parts[0];
+  BN_EACH (read, kernel->group->reads) {
+    const bn_buffer *buffer = *read;
+    size_t size = bn_dim_evaluate(buffer->count, frame->symbols) * burnish_dtype_size(buffer->type);
+    if (size && buffer->kind != BN_CONSTANT_BUFFER && bn_is_float(buffer->type))
+      memset(frame->addresses[buffer->index], 0x3c, size);
+  }
+}
+
 // The least of a few runs, since whatever else the machine does can only add time.
 static double time_recording(bn_recording *recording, const bn_frame *frame, size_t model_bytes) {
+  if (recording->count && recording->jobs[0].job) fill_reads(recording->jobs[0].job->kernel, frame);
   double least = 0, began = bn_seconds();
   for (int run = 0; run < 50; run++) {
     for (int i = 0; i < recording->count && model_bytes > COLD_MODEL_BYTES; i++) {
@@ -257,6 +269,7 @@ static unsigned examine_processor(bn_cpu *cpu) {
   if (allowed < AVX2 || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !(features & bit_F16C))
     return model;
   cpu->isa = &bn_isa_avx2;
+  cpu->has_adders = __builtin_cpu_is("amd") && (model >> 20 & 0xff) >= 0xa;  // Zen 3 and later
   if (allowed < AVX512 || !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512bw") ||
       !__builtin_cpu_supports("avx512dq"))
     return model;

@@ -8,7 +8,8 @@
 typedef struct {
   bn_backend backend;
   const bn_isa *isa;
-  bool has_pairs;  // dot products of bfloat16
+  bool has_pairs;   // dot products of bfloat16
+  bool has_adders;  // that work beside its multipliers
   bn_pool *pool;
   int threads;
   size_t cache_size;  // of one core's own cache
@@ -55,7 +56,13 @@ typedef struct {
 } bn_job;
 
 // Bits differ between these, and between the instruction sets, and nowhere else.
-typedef enum { BN_PLAIN_ROUNDING, BN_PAIRS_ROUNDING, BN_WINOGRAD_2_ROUNDING, BN_WINOGRAD_4_ROUNDING } bn_rounding;
+typedef enum {
+  BN_PLAIN_ROUNDING,
+  BN_PAIRS_ROUNDING,
+  BN_WINOGRAD_2_ROUNDING,
+  BN_WINOGRAD_4_ROUNDING,
+  BN_TRIPLES_ROUNDING,  // plus the vectors in a panel
+} bn_rounding;
 
 struct bn_family {
   size_t kernel_size;
@@ -83,10 +90,14 @@ bn_cpu_kernel *bn_prepare_kernel(const bn_cpu *cpu, bn_arena *arena, const bn_gr
 size_t bn_thread_scratch(const bn_cpu_kernel *kernel, const int64_t *symbols);
 bn_job *bn_bind_kernel(const bn_cpu_kernel *kernel, bn_arena *arena, const int64_t *symbols);
 
-// Gives a kernel its group's weights as `count` words in the named layout, which `pack` writes in so many parts.
-typedef void (*bn_part_packer)(const bn_cpu_kernel *kernel, float *packed, const void *source, int64_t part);
+// One round of packing, in parts that may run at once. A list of rounds ends with a NULL `pack`.
+typedef struct {
+  void (*pack)(const bn_cpu_kernel *kernel, float *packed, const void *source, int64_t part);
+  int64_t parts;
+} bn_packing_round;
+// Gives a kernel its group's weights as `count` words in the named layout.
 void bn_pack_weights(bn_cpu_kernel *kernel, bn_arena *arena, bn_weights *weights, const char *layout, int64_t count,
-                     int64_t parts, bn_part_packer pack);
+                     const bn_packing_round *rounds);
 // Points a product, whose sizes are set, at the packed weights, and has it fetch those that follow.
 void bn_use_weights(const bn_cpu_kernel *kernel, bn_matmul *product, int64_t offset);
 

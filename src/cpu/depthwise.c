@@ -53,8 +53,8 @@ static void prepare(bn_cpu_kernel *base, bn_arena *arena, const bn_tactic *tacti
   ((depthwise_kernel *)base)->epilogue = bn_split_epilogue(base->cpu, arena, base->group);
   bn_geometry shape = bn_geometry_of(base->group, NULL);
   int64_t lanes = base->cpu->isa->lanes, vectors = BN_CEIL_DIV(shape.groups, lanes);
-  bn_pack_weights(base, arena, weights, "depthwise", vectors * lanes * shape.y.taps * shape.x.taps, vectors,
-                  pack_vector);
+  bn_pack_weights(base, arena, weights, "depthwise", vectors * lanes * shape.y.taps * shape.x.taps,
+                  (bn_packing_round[]){{pack_vector, vectors}, {0}});
 }
 
 static depthwise_layout layout_of(const bn_cpu_kernel *kernel, const int64_t *symbols) {

@@ -42,6 +42,13 @@ typedef struct {
   const bn_activation *activation;  // may be NULL
 } bn_finish;
 
+// For a product of balanced operands: see triples.h.
+typedef struct {
+  bool suits;  // steps may be taken in triples
+  const float *row_scales, *column_scales;
+  const float *row_terms, *column_terms;  // sums start from these, unless the second is NULL
+} bn_balance;
+
 // Rows of A times one panel of B. A row is made of segments, such as the taps of a convolution.
 typedef struct {
   int64_t rows, segments, length;
@@ -54,6 +61,7 @@ typedef struct {
   const void *ahead;  // memory to bring into the cache meanwhile
   int64_t ahead_size;
   bn_finish finish;
+  const bn_balance *balance;
 } bn_matmul;
 
 // One spatial axis of a convolution.
@@ -96,9 +104,9 @@ typedef void (*bn_converter)(void *to, const void *from, int64_t count);
 
 typedef struct {
   const char *name;
-  int lanes;         // of float32
-  int max_vectors;   // across a panel, at most 4
-  int tile_rows[5];  // of the matrix micro-kernel, by the panel's vectors
+  int lanes;        // of float32
+  int max_vectors;  // across a panel, at most 4
+  int max_triple_vectors;
 
   bn_tile_function functions[BN_FUNCTION_COUNT];  // for float32 and bools; NULL where scalar code serves
   void (*activate)(bn_tile out, bn_tile x, int64_t rows, int64_t columns, const bn_activation *activation);
@@ -119,6 +127,15 @@ typedef struct {
   // The tile's corner is at input + origin, which may lie outside the image.
   void (*winograd_input)(const bn_winograd_tile *tile, const float *input, int64_t origin, int64_t channels);
   void (*winograd_output)(const bn_winograd_tile *tile, const bn_finish *finish, int64_t pixel);
+
+  void (*triples)(const bn_matmul *product);
+  // Multiplies each row by `factors` and by the inverse of its scale. A row's term is NaN if it needs plain steps.
+  void (*balance_rows)(float *to, int64_t to_row, bn_tile from, int64_t rows, int64_t depth, const float *factors,
+                       const float *pair_factors, float *scales, float *terms);
+  // Adds the magnitudes in each row of a panel to its sum.
+  void (*add_magnitudes)(float *sums, const float *panel, int64_t depth, int64_t width);
+  // Multiplies each column by `inverses` and by the inverse of its scale. Returns whether all of them suit triples.
+  bool (*balance_panel)(float *panel, int64_t depth, int64_t width, const float *inverses, float *scales, float *terms);
 } bn_isa;
 
 extern const bn_isa bn_isa_baseline, bn_isa_avx2, bn_isa_avx512;

@@ -3,8 +3,7 @@
 
 typedef struct {
   const bn_cpu_kernel *kernel;
-  bn_part_packer pack;
-  int64_t parts;
+  const bn_packing_round *round;
   float *packed;
   const void *source;
 } packing;
@@ -12,7 +11,7 @@ typedef struct {
 static void pack_part(void *argument, int64_t part, int thread) {
   (void)thread;
   const packing *job = argument;
-  job->pack(job->kernel, job->packed, job->source, part);
+  job->round->pack(job->kernel, job->packed, job->source, part);
 }
 
 static void pack_parts(void *packed, const void *source, const bn_operand *operand, const void *user) {
@@ -20,14 +19,14 @@ static void pack_parts(void *packed, const void *source, const bn_operand *opera
   packing job = *(const packing *)user;
   job.packed = packed;
   job.source = source;
-  bn_parallel(job.kernel->cpu->pool, job.parts, pack_part, &job);
+  for (; job.round->pack; job.round++) bn_parallel(job.kernel->cpu->pool, job.round->parts, pack_part, &job);
 }
 
 void bn_pack_weights(bn_cpu_kernel *kernel, bn_arena *arena, bn_weights *weights, const char *layout, int64_t count,
-                     int64_t parts, bn_part_packer pack) {
+                     const bn_packing_round *rounds) {
   kernel->weights_size = count * sizeof(float);
   kernel->weights = bn_weights_packed(weights, arena, &kernel->group->operands[1], layout, kernel->weights_size,
-                                      pack_parts, &(packing){kernel, pack, parts});
+                                      pack_parts, &(packing){kernel, rounds});
 }
 
 void bn_use_weights(const bn_cpu_kernel *kernel, bn_matmul *product, int64_t offset) {

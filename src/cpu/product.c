@@ -4,14 +4,21 @@
 
 #include "cpu/epilogue.h"
 #include "cpu/geometry.h"
+#include "cpu/triples.h"
 
 // Sums are taken over at most this many steps of k at a time. That keeps a panel's part in the cache and long sums
 // accurate, and it is the same for every tactic, so that they give the same bits.
 #define MAX_DEPTH 768
 // With fewer channels than this, a whole row of the window is one segment.
 #define FEW_CHANNELS 32
+// With no more rows than this, copying B would take about as long as multiplying by it.
+#define FEW_ROWS 16
 // Copied segments of a block of rows take at most about this many bytes.
 #define MAX_COPIES (256 << 10)
+
+// Smaller products gain nothing from triples.
+#define MIN_TRIPLES_SIDE 48
+#define MIN_TRIPLES_ROWS 12
 
 enum { VECTORS, BLOCK_ROWS };
 
@@ -19,7 +26,7 @@ typedef struct {
   bn_cpu_kernel base;
   bn_epilogue epilogue;
   int64_t panel_width, block_rows;
-  bool pairs, joins_taps;
+  bool pairs, triples, joins_taps;
 } product_kernel;
 
 // How the work is cut up, and where its parts lie in the scratch.
@@ -32,7 +39,8 @@ typedef struct {
   size_t element_size, segment_size;  // as the micro-kernel reads them, over all groups
   bool plain;                         // A is a matrix that the micro-kernel can read
   bool copies_all;
-  size_t starts, zeros, copies, panel, scratch;
+  bn_triples_layout triples;
+  size_t starts, zeros, copies, balanced, panel, scratch;
 } product_layout;
 
 typedef struct {
@@ -56,13 +64,17 @@ static product_layout layout_of(const product_kernel *kernel, const int64_t *sym
   l.copies_all = kernel->pairs ? elements % 2 : shape->input.type != BURNISH_FLOAT32;
   l.plain = kernel->base.group->kind == BN_DOT_GROUP && !l.copies_all && !(kernel->pairs && shape->x.step % 2);
   size_t row_size = l.copies_all || kernel->joins_taps ? l.segments * l.segment_size : 0;
-  if (row_size)
-    l.block_rows = BN_MIN(l.block_rows, BN_MAX(kernel->base.cpu->isa->tile_rows[1], (int64_t)(MAX_COPIES / row_size)));
+  if (row_size) l.block_rows = BN_MIN(l.block_rows, BN_MAX(FEW_ROWS, (int64_t)(MAX_COPIES / row_size)));
+  if (kernel->triples)
+    l.triples = bn_lay_out_triples(l.segments * l.length, kernel->panel_width,
+                                   BN_ROUND_UP(shape->columns, kernel->base.cpu->isa->lanes));
 
   l.scratch = bn_epilogue_scratch(&kernel->epilogue, l.block_rows * kernel->panel_width);
   l.starts = bn_reserve(&l.scratch, l.plain ? 0 : l.segments * l.block_rows * sizeof(float *));
   l.zeros = bn_reserve(&l.scratch, l.plain ? 0 : l.segment_size);
   l.copies = bn_reserve(&l.scratch, BN_MIN(l.block_rows, shape->rows) * row_size);
+  l.balanced =
+      bn_reserve(&l.scratch, kernel->triples ? bn_balanced_size(&l.triples, BN_MIN(l.block_rows, shape->rows)) : 0);
   l.panel = bn_reserve(&l.scratch,
                        kernel->base.group->operands[1].packed ? 0 : MAX_DEPTH * kernel->panel_width * sizeof(float));
   return l;
@@ -121,6 +133,18 @@ static void pack_panel(const bn_cpu_kernel *base, float *packed, const void *sou
     pack_depth(base->cpu->isa, packed + p.offset, &l.shape, source, p, 0, l.segments * l.length);
 }
 
+static void measure_weights(const bn_cpu_kernel *kernel, float *packed, const void *source, int64_t part) {
+  (void)source;
+  product_layout l = layout_of((const product_kernel *)kernel, NULL);
+  bn_measure_weights(kernel->cpu->isa, &l.triples, packed, part);
+}
+
+static void balance_weights(const bn_cpu_kernel *kernel, float *packed, const void *source, int64_t index) {
+  (void)source;
+  product_layout l = layout_of((const product_kernel *)kernel, NULL);
+  bn_balance_weights(kernel->cpu->isa, &l.triples, packed, index);
+}
+
 // ---- Tactics
 
 static bool joins_taps(const bn_group *group) {
@@ -131,32 +155,37 @@ static bool joins_taps(const bn_group *group) {
          x->at.strides[2] == x->dims[3] && group->operands[1].dims[2]->min > 1;
 }
 
-// The cycles that a step along k takes for one row, at two multiply-adds and two loads a cycle.
-static double step_cycles(const bn_isa *isa, int64_t columns, int vectors) {
-  int64_t all = BN_CEIL_DIV(columns, isa->lanes);
-  double panels = (double)BN_CEIL_DIV(all, vectors);
-  return (double)all / 2 + 0.05 * panels + (all % vectors == 1 ? 0.1 : 0);
+// The cycles that one row takes, at two multiply-adds and two loads a cycle.
+static double row_cycles(const bn_isa *isa, const bn_geometry *shape, int vectors, bn_rounding rounding) {
+  int64_t all = BN_CEIL_DIV(shape->columns, isa->lanes);
+  double depth = (double)(shape->y.taps * shape->x.taps * shape->channels), panels = (double)BN_CEIL_DIV(all, vectors);
+  double cycles = (double)shape->groups * depth * ((double)all / 2 + 0.05 * panels + (all % vectors == 1 ? 0.1 : 0));
+  if (rounding == BN_TRIPLES_ROUNDING)
+    return (isa->lanes == 16 ? 0.76 : 0.88) * cycles + 2 * (double)all + 5 * depth / isa->lanes + 30;
+  return rounding == BN_PAIRS_ROUNDING ? 0.55 * cycles : cycles;
 }
 
-static void offer_shapes(const bn_cpu *cpu, const bn_group *group, bn_offers *offers, bool pairs) {
+static void offer_shapes(const bn_cpu *cpu, const bn_group *group, bn_offers *offers, bn_rounding rounding,
+                         const char *name) {
   const bn_isa *isa = cpu->isa;
   bn_geometry shape = bn_geometry_of(group, NULL);
-  double depth = (double)(shape.y.taps * shape.x.taps * shape.channels), rows = (double)(shape.batch * shape.rows);
-  double weights = depth * (double)(shape.groups * shape.columns) * sizeof(float);
-  for (int vectors = isa->max_vectors; vectors >= isa->max_vectors - 1; vectors--) {
-    if (vectors < isa->max_vectors && shape.columns <= (int64_t)vectors * isa->lanes) break;
-    double flops = rows * depth * (double)shape.groups * step_cycles(isa, shape.columns, vectors) * 4 * isa->lanes;
-    double seconds = bn_cpu_seconds(cpu, pairs ? 0.6 * flops : flops, bn_group_bytes(group));
-    bn_tactic tactic = {.span = 1, .estimate = seconds, .rounding = pairs ? BN_PAIRS_ROUNDING : BN_PLAIN_ROUNDING};
-    tactic.settings[VECTORS] = vectors;
-    // Short blocks go through the rows in order, which suits weights that stay in the cache.
-    bool small = weights < (double)cpu->cache_size / 2;
+  int widest = rounding == BN_TRIPLES_ROUNDING ? isa->max_triple_vectors : isa->max_vectors;
+  // Short blocks go through the rows in order, which suits weights that stay in the cache.
+  int64_t depth = shape.y.taps * shape.x.taps * shape.channels;
+  bool small = depth * shape.groups * shape.columns * sizeof(float) < cpu->cache_size / 2;
+  for (int vectors = widest; vectors >= BN_MAX(2, widest - 1); vectors--) {
+    if (vectors < widest && shape.columns <= (int64_t)vectors * isa->lanes) break;
+    double flops = (double)(shape.batch * shape.rows) * row_cycles(isa, &shape, vectors, rounding) * 4 * isa->lanes;
+    double seconds = bn_cpu_seconds(cpu, flops, bn_group_bytes(group));
+    bn_tactic tactic = {.span = 1,
+                        .rounding = (int)rounding + (rounding == BN_TRIPLES_ROUNDING ? vectors : 0),
+                        .settings[VECTORS] = vectors};
     for (int block_rows = 256; block_rows >= 32; block_rows /= 2) {
-      if (block_rows < 256 && (shape.rows <= block_rows || (block_rows < 128 && !small))) break;
-      if (block_rows == 64) continue;
+      if (block_rows < 256 && (shape.rows <= block_rows || (block_rows == 32 && !small))) continue;
+      if (block_rows == 64 && 128 * depth * sizeof(float) < cpu->cache_size / 2) continue;
       tactic.settings[BLOCK_ROWS] = block_rows;
       tactic.estimate = seconds * (block_rows == 128 ? 1 : 1.001);
-      bn_offer(offers, tactic, "%s %dx%d", pairs ? "bf16 pairs" : "panels", block_rows, vectors * isa->lanes);
+      bn_offer(offers, tactic, "%s %dx%d", name, block_rows, vectors * isa->lanes);
     }
   }
 }
@@ -164,10 +193,15 @@ static void offer_shapes(const bn_cpu *cpu, const bn_group *group, bn_offers *of
 static void offer(const bn_cpu *cpu, const bn_group *groups, int count, bn_offers *offers) {
   (void)count;
   if ((groups->kind != BN_DOT_GROUP && groups->kind != BN_CONV_GROUP) || bn_is_depthwise(groups)) return;
-  offer_shapes(cpu, groups, offers, false);
-  if (!cpu->has_pairs || !groups->operands[1].packed || groups->operands[1].buffer->type != BURNISH_BFLOAT16) return;
+  offer_shapes(cpu, groups, offers, BN_PLAIN_ROUNDING, "panels");
+  if (!groups->operands[1].packed) return;
   bn_geometry shape = bn_geometry_of(groups, NULL);
-  if (shape.groups == 1 || shape.channels % 2 == 0) offer_shapes(cpu, groups, offers, true);
+  int64_t depth = shape.y.taps * shape.x.taps * shape.channels;
+  if (cpu->has_pairs && shape.weights.type == BURNISH_BFLOAT16 && (shape.groups == 1 || shape.channels % 2 == 0))
+    offer_shapes(cpu, groups, offers, BN_PAIRS_ROUNDING, "bf16 pairs");
+  else if (cpu->has_adders && shape.groups == 1 && shape.rows >= MIN_TRIPLES_ROWS &&
+           BN_MIN(depth, shape.columns) >= MIN_TRIPLES_SIDE)
+    offer_shapes(cpu, groups, offers, BN_TRIPLES_ROUNDING, "triples");
 }
 
 static void prepare(bn_cpu_kernel *base, bn_arena *arena, const bn_tactic *tactic, bn_weights *weights) {
@@ -178,13 +212,18 @@ static void prepare(bn_cpu_kernel *base, bn_arena *arena, const bn_tactic *tacti
   kernel->panel_width = (int64_t)tactic->settings[VECTORS] * lanes;
   kernel->block_rows = tactic->settings[BLOCK_ROWS];
   kernel->pairs = tactic->rounding == BN_PAIRS_ROUNDING;
+  kernel->triples = tactic->rounding >= BN_TRIPLES_ROUNDING;
   kernel->joins_taps = joins_taps(group);
   if (!group->operands[1].packed) return;
   product_layout l = layout_of(kernel, NULL);
   int64_t count = l.shape.groups * BN_ROUND_UP(l.shape.columns, lanes) * l.segments * l.length;
-  const char *name = bn_format(arena, "panels of %d in %lld groups, pairs over %lld taps", (int)kernel->panel_width,
-                               (long long)l.shape.groups, kernel->pairs ? (long long)l.taps : 0);
-  bn_pack_weights(base, arena, weights, name, count, l.shape.groups * l.panels, pack_panel);
+  const char *name =
+      bn_format(arena, "%s of %d in %lld groups, pairs over %lld taps", kernel->triples ? "triples" : "panels",
+                (int)kernel->panel_width, (long long)l.shape.groups, kernel->pairs ? (long long)l.taps : 0);
+  bn_packing_round rounds[] = {
+      {pack_panel, l.shape.groups * l.panels}, {measure_weights, BN_MEASURING_PARTS}, {balance_weights, l.panels}, {0}};
+  if (!kernel->triples) rounds[1].pack = NULL;
+  bn_pack_weights(base, arena, weights, name, kernel->triples ? l.triples.size : count, rounds);
 }
 
 static size_t scratch_size(const bn_cpu_kernel *kernel, const int64_t *symbols) {
@@ -244,7 +283,7 @@ static char *find_segments(const product_job *job, const bn_worker *worker, cons
   return copies;
 }
 
-static void stage_rows(const product_job *job, const bn_worker *worker, int64_t offset, int64_t row, int64_t rows) {
+static void find_rows(const product_job *job, const bn_worker *worker, int64_t offset, int64_t row, int64_t rows) {
   const product_layout *l = &job->layout;
   const bn_conv_axis *y = &l->shape.y, *x = &l->shape.x;
   char *zeros = memset(worker->scratch + l->zeros, 0, l->segment_size), *copies = worker->scratch + l->copies;
@@ -267,6 +306,28 @@ static void stage_rows(const product_job *job, const bn_worker *worker, int64_t 
   }
 }
 
+static bn_balanced_rows balanced_rows(const product_layout *l, const bn_worker *worker, int64_t rows) {
+  return bn_balanced_rows_at(&l->triples, worker->scratch + l->balanced, rows);
+}
+
+static void stage_rows(const product_job *job, const bn_worker *worker, int64_t batch, int64_t row, int64_t rows) {
+  const product_kernel *kernel = (const product_kernel *)job->base.kernel;
+  const product_layout *l = &job->layout;
+  if (!l->plain) find_rows(job, worker, bn_batch_offset(&l->shape.input, batch), row, rows);
+  if (!kernel->triples) return;
+  const bn_isa *isa = kernel->base.cpu->isa;
+  bn_balanced_rows to = balanced_rows(l, worker, rows);
+  bn_tile from = {to.rows, to.row, 1};
+  if (l->plain)
+    from = (bn_tile){(void *)bn_operand_at(&l->shape.input, worker, row * l->shape.x.step), l->shape.x.step, 1};
+  const float *const *starts = (const float *const *)(worker->scratch + l->starts);
+  for (int64_t r = 0; r < rows && !l->plain; r++) {
+    for (int64_t s = 0; s < l->segments; s++)
+      memcpy(to.rows + r * to.row + s * l->length, starts[s * l->block_rows + r], l->segment_size);
+  }
+  bn_balance_rows(isa, &l->triples, kernel->base.weights, to, from, rows);
+}
+
 // ---- Running
 
 // Points `m` at its part of a panel, which begins `first` steps along k.
@@ -284,7 +345,7 @@ static void find_panel(const product_job *job, const bn_worker *worker, bn_matmu
                                    shape->weights.element_size);
   bool readable = kernel->group->kind == BN_DOT_GROUP && shape->weights.type == BURNISH_FLOAT32 &&
                   shape->column_step == 1 && p.columns == p.width;
-  if (readable && m->rows <= 2 * (int64_t)kernel->cpu->isa->tile_rows[1]) {
+  if (readable && m->rows <= FEW_ROWS) {
     m->b = bn_tap_matrix(shape, weights, 0, first, p.column).data;
     m->b_row = shape->channel_step;
   } else {
@@ -294,11 +355,12 @@ static void find_panel(const product_job *job, const bn_worker *worker, bn_matmu
   }
 }
 
-// Multiplies up to a block of rows by a panel. Unless A is plain, the rows have been staged.
+// Multiplies up to a block of rows by a panel.  The rows have been staged.
 static void multiply(const product_job *job, const bn_worker *worker, int64_t batch, int64_t row, int64_t rows,
                      int64_t index) {
   const product_kernel *kernel = (const product_kernel *)job->base.kernel;
   const product_layout *l = &job->layout;
+  const bn_isa *isa = kernel->base.cpu->isa;
   const bn_geometry *shape = &l->shape;
   panel p = panel_at(kernel, l, index);
   bn_finish finish = bn_begin_block(&job->epilogue, worker, batch * shape->rows + row, p.column, p.columns);
@@ -307,20 +369,26 @@ static void multiply(const product_job *job, const bn_worker *worker, int64_t ba
     m.a = bn_operand_at(&shape->input, worker, bn_batch_offset(&shape->input, batch) + row * shape->x.step);
     m.a_row = kernel->pairs ? shape->x.step / 2 : shape->x.step;
   }
-  // Short segments are taken several at a time, and a long one in pieces.
-  int64_t pieces = BN_MAX(1, BN_CEIL_DIV(l->length, MAX_DEPTH));
-  int64_t runs = BN_CEIL_DIV(l->segments, BN_MAX(1, MAX_DEPTH / BN_MAX(1, l->length)));
+  // Short segments are taken several at a time, and a long one in pieces. A balanced row is one segment.
+  int64_t segments = kernel->triples ? 1 : l->segments, length = kernel->triples ? l->triples.depth : l->length;
+  int64_t pieces = BN_MAX(1, BN_CEIL_DIV(length, MAX_DEPTH)), piece = BN_ROUND_UP(BN_CEIL_DIV(length, pieces), 48);
+  int64_t runs = BN_CEIL_DIV(segments, BN_MAX(1, MAX_DEPTH / BN_MAX(1, length)));
   for (int64_t run = 0, segment = 0; run < runs; run++, segment += m.segments) {
-    m.segments = bn_part_start(l->segments, runs, run + 1) - segment;
+    m.segments = bn_part_start(segments, runs, run + 1) - segment;
     if (!l->plain) m.starts = (const float *const *)(worker->scratch + l->starts) + segment * l->block_rows;
-    for (int64_t piece = 0, k = 0; piece < pieces; piece++, k += m.length) {
-      m.length = bn_part_start(l->length, pieces, piece + 1) - k;
-      m.a_offset = p.group * l->length + k;
-      m.finish.activation = run == runs - 1 && piece == pieces - 1 ? finish.activation : NULL;
-      find_panel(job, worker, &m, batch, p, segment * l->length + k);
-      kernel->base.cpu->isa->matmul(&m);
+    int64_t k = 0;
+    do {
+      m.length = BN_MIN(piece, length - k);
+      m.a_offset = p.group * length + k;
+      find_panel(job, worker, &m, batch, p, segment * length + k);
+      k += m.length;
+      m.finish.activation = run == runs - 1 && k == length ? finish.activation : NULL;
+      if (kernel->triples)
+        bn_multiply_triples(isa, &l->triples, kernel->base.weights, balanced_rows(l, worker, rows), p.column, &m);
+      else
+        isa->matmul(&m);
       m.finish = (bn_finish){finish.out, finish.out_row, finish.columns, NULL, finish.out, finish.out_row};
-    }
+    } while (k < length);
   }
   bn_end_block(&job->epilogue, worker, &finish, batch * shape->rows + row, rows, p.column);
 }
@@ -332,10 +400,8 @@ static void run(const bn_job *base, const bn_worker *worker, int64_t unit) {
   int64_t block = unit / across, batch = block / job->blocks;
   int64_t row = bn_part_start(l->shape.rows, job->blocks, block % job->blocks);
   int64_t rows = bn_part_start(l->shape.rows, job->blocks, block % job->blocks + 1) - row;
-  if (!l->plain && *worker->staged != block) {
-    stage_rows(job, worker, bn_batch_offset(&l->shape.input, batch), row, rows);
-    *worker->staged = block;
-  }
+  if (*worker->staged != block) stage_rows(job, worker, batch, row, rows);
+  *worker->staged = block;
   multiply(job, worker, batch, row, rows, unit % across);
 }
 
@@ -345,7 +411,7 @@ static void run_lines(const bn_job *base, const bn_worker *worker, int64_t first
   int64_t blocks = BN_CEIL_DIV(end - first, l->block_rows);
   for (int64_t block = 0, row = first, rows; block < blocks; block++, row += rows) {
     rows = first + bn_part_start(end - first, blocks, block + 1) - row;
-    if (!l->plain) stage_rows(job, worker, 0, row, rows);
+    stage_rows(job, worker, 0, row, rows);
     for (int64_t index = 0; index < l->shape.groups * l->panels; index++) multiply(job, worker, 0, row, rows, index);
   }
 }

@@ -108,7 +108,7 @@ static void prepare(bn_cpu_kernel *base, bn_arena *arena, const bn_tactic *tacti
   bn_geometry shape = bn_geometry_of(base->group, NULL);
   const char *layout = bn_format(arena, "winograd %d, panels of %d", kernel->side, (int)kernel->panel_width);
   bn_pack_weights(base, arena, weights, layout, BN_ROUND_UP(shape.columns, lanes) * kernel->points * shape.channels,
-                  BN_CEIL_DIV(shape.columns, kernel->panel_width), pack_panel);
+                  (bn_packing_round[]){{pack_panel, BN_CEIL_DIV(shape.columns, kernel->panel_width)}, {0}});
 }
 
 // ---- Running

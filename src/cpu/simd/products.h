@@ -84,6 +84,20 @@ typedef struct {
   uintptr_t address, step;
 } lookahead;
 
+INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch((const void *)address, 0, 2);  // NOLINT(performance-no-int-to-ptr)
+}
+
+INLINE void multiply_step(tile_sums sums, const float *const *a, int64_t k, const float *b, int rows, int vectors,
+                          bool pairs) {
+  vfloat across[MAX_VECTORS];
+  EACH_VECTOR(v) across[v] = load(b + (int64_t)v * LANES);
+  EACH_ROW(r) {
+    vfloat factor = broadcast(a[r] + k);
+    EACH_VECTOR(v) sums[r][v] = multiply_add(factor, across[v], sums[r][v], pairs);
+  }
+}
+
 INLINE void matmul_tile(const bn_matmul *m, int64_t row, lookahead ahead, int rows, int vectors, bool pairs) {
   int64_t last = m->finish.columns - (int64_t)(vectors - 1) * LANES, length = m->length, b_row = m->b_row;
   tile_sums sums;
@@ -98,19 +112,14 @@ INLINE void matmul_tile(const bn_matmul *m, int64_t row, lookahead ahead, int ro
       EACH_ROW(r) a[r] = m->a + (row + r) * m->a_row + m->a_offset;
     }
     for (int64_t k = 0; k < length; k++, b += b_row, ahead.address += ahead.step) {
-      vfloat across[MAX_VECTORS];
-      EACH_VECTOR(v) across[v] = load(b + (int64_t)v * LANES);
-      __builtin_prefetch((const void *)ahead.address, 0, 2);  // NOLINT(performance-no-int-to-ptr)
-      EACH_ROW(r) {
-        vfloat factor = broadcast(a[r] + k);
-        EACH_VECTOR(v) sums[r][v] = multiply_add(factor, across[v], sums[r][v], pairs);
-      }
+      prefetch(ahead.address);
+      multiply_step(sums, a, k, b, rows, vectors, pairs);
     }
   } while (++segment < m->segments);
   finish_sums(sums, rows, vectors, last, rows, &m->finish, row, 0);
 }
 
-typedef void (*tile_kernel)(const bn_matmul *m, int64_t row, lookahead ahead);
+typedef void (*tile_kernels[MAX_VECTORS + 1][MAX_ROWS + 1])(const bn_matmul *m, int64_t row, lookahead ahead);
 
 #define DEFINE_TILE(rows, vectors)                                                          \
   static void matmul_##rows##x##vectors(const bn_matmul *m, int64_t row, lookahead ahead) { \
@@ -131,10 +140,7 @@ TILE_SHAPES(DEFINE_TILE)
 PAIRS_TILE_SHAPES(DEFINE_PAIRS_TILE)
 
 // The rows are shared evenly between the tiles, since a tile of very few rows cannot keep the processor busy.
-static void matmul(const bn_matmul *m) {
-  static const tile_kernel kernels[2][MAX_VECTORS + 1][MAX_ROWS + 1] = {TILE_SHAPES(LIST_TILE)
-                                                                            PAIRS_TILE_SHAPES(LIST_PAIRS_TILE)};
-  static const int tile_rows[] = {TILE_ROWS};
+INLINE void run_tiles(const bn_matmul *m, const tile_kernels kernels, const int *tile_rows) {
   int64_t vectors = BN_CEIL_DIV(m->finish.columns, LANES), tiles = BN_CEIL_DIV(m->rows, tile_rows[vectors]);
   int64_t least = m->rows / tiles, taller = m->rows % tiles, steps = m->segments * m->length;
   lookahead ahead = {(uintptr_t)m->b, 0};
@@ -142,10 +148,16 @@ static void matmul(const bn_matmul *m) {
   ahead.step = BN_MIN(ahead.step, 64);
   for (int64_t tile = 0, row = 0; tile < tiles; tile++, ahead.address += steps * ahead.step) {
     int64_t rows = least + (tile < taller);
-    kernels[m->pairs][vectors][rows](m, row, ahead);
+    kernels[vectors][rows](m, row, ahead);
     finish_in_cache(&m->finish, row, rows);
     row += rows;
   }
+}
+
+static void matmul(const bn_matmul *m) {
+  static const tile_kernels kernels[2] = {TILE_SHAPES(LIST_TILE) PAIRS_TILE_SHAPES(LIST_PAIRS_TILE)};
+  static const int tile_rows[] = {TILE_ROWS};
+  run_tiles(m, kernels[m->pairs], tile_rows);
 }
 
 // ---- Depthwise convolution

@@ -1,4 +1,5 @@
 // Compiled once for each instruction set, with BN_ISA naming the table.
+#include "cpu/simd/triples.h"
 #include "cpu/simd/winograd.h"
 
 #define LIST_TILE_FUNCTION(name, ...) [BN_##name##_FN] = tile_##name,
@@ -7,7 +8,7 @@ const bn_isa BN_ISA = {
     .name = ISA_NAME,
     .lanes = LANES,
     .max_vectors = WIDEST_TILE,
-    .tile_rows = {TILE_ROWS},
+    .max_triple_vectors = WIDEST_TRIPLES,
     .functions = {VECTOR_FUNCTIONS(LIST_TILE_FUNCTION)},
     .activate = activate,
     .fold_rows = fold_rows,
@@ -24,4 +25,8 @@ const bn_isa BN_ISA = {
     .winograd_weights = winograd_weights,
     .winograd_input = winograd_input,
     .winograd_output = winograd_output,
+    .triples = triples,
+    .balance_rows = balance_rows,
+    .add_magnitudes = add_magnitudes,
+    .balance_panel = balance_panel,
 };
