@@ -32,7 +32,7 @@ def tactics_of(engine, feeds):
 def each_tactic(model, feeds, **options):
     """Yields the tactics' names and `y`, for each way that is offered to run the model."""
     seen = set()
-    for number in range(14):
+    for number in range(18):
         engine = build(model, tactics=f"#{number}", **options)
         names = tactics_of(engine, feeds)
         if names not in seen:

@@ -1,5 +1,7 @@
 """The CPU's dots, convolutions and attention, with each tactic and on each instruction set."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -31,7 +33,9 @@ def check_each_tactic(model, feeds, precision="fp32"):
     for threads in (1, 3):
         for names, y in each_tactic(model, feeds, threads=threads, precision=precision):
             assert_close(y, expected, TOLERANCES[precision])
-            rounding = (*(name.split(",")[0] for name in names if "winograd" in name), "pairs" in str(names))
+            rounding = re.sub(
+                r"panels \d+x\d+|(?<=pairs) \d+x\d+|(?<=triples) \d+|, \d+ tiles|loop|depthwise", "", "".join(names)
+            )
             np.testing.assert_array_equal(y, by_rounding.setdefault(rounding, y))
     return by_rounding
 
@@ -68,6 +72,52 @@ def test_batched_dots_of_dynamic_sizes(transposed, dtype):
         assert_close(y, (a.astype(np.float64) @ b).astype(dtype), 1e-5 if dtype == np.float32 else 1e-3)
 
 
+def by_triples(a, w):
+    feeds = {"a": a}
+    engine = build(make_model([node("MatMul", "a w", "y")], feeds, ["y"], {"w": w}), tactics="triples")
+    if not tactics_of(engine, feeds)[0].startswith("triples"):
+        pytest.skip("triples are not offered on this processor")
+    return engine.run(feeds)["y"]
+
+
+@pytest.mark.parametrize("k", [48, 97, 770, 2400])
+def test_triples_are_accurate_at_any_scale(k):
+    random = np.random.default_rng(k)
+    rows, steps, columns = (10 ** random.uniform(-6, 6, shape) for shape in [(40, 1), (k,), (70,)])
+    a, w = normal(40, k).astype(np.float64), normal(k, 70).astype(np.float64)
+    a[:10], a[10], a[11:20, 5], w[:, :9] = np.abs(a[:10]), 1, 3000, np.abs(w[:, :9])
+    a, w = (a * rows * steps).astype(np.float32), (w / steps[:, None] * columns).astype(np.float32)
+    error = np.abs(by_triples(a, w) - a.astype(np.float64) @ w)
+    assert np.all(error <= 1e-5 * (np.abs(a) @ np.abs(w)) + 3e-6 * np.linalg.norm(a / steps, axis=1)[:, None] * columns)
+
+
+def test_triples_keep_unusual_rows_and_columns_to_themselves():
+    a, w = normal(30, 100), normal(100, 200)
+    usual = by_triples(a, w)
+    a[3], a[7, 5], a[8, 6], a[20], a[29] = 0, np.inf, np.nan, a[20] * 1e30, a[29] * 1e-30
+    y, others = by_triples(a, w), np.setdiff1d(np.arange(30), [3, 7, 8, 20, 29])
+    np.testing.assert_array_equal(y[others], usual[others])
+    np.testing.assert_array_equal(y[[3, 7, 8]], [np.zeros(200), np.inf * w[5], np.full(200, np.nan)])
+    for row in (20, 29):
+        assert_close(y[row], a[row] @ w)
+
+    a = normal(30, 100)
+    w[:, 0], w[9, 70], w[9, 150], w[:, 199], w[11] = 0, np.inf, np.nan, w[:, 199] * 1e-35, 0
+    y = by_triples(a, w)
+    np.testing.assert_array_equal(y[:, [0, 70, 150]].T, [np.zeros(30), np.inf * a[:, 9], np.full(30, np.nan)])
+    for column in (1, 71, 120, 151, 199):
+        assert_close(y[:, column], a @ w[:, column])
+
+
+def test_triples_leave_sparse_and_integer_weights_exact():
+    wide = (10 ** np.random.default_rng(0).uniform(-8, 8, (20, 96))).astype(np.float32)
+    np.testing.assert_array_equal(by_triples(wide, np.eye(96, dtype=np.float32)[::-1] / 2), wide[:, ::-1] / 2)
+    bank = np.exp(-np.square(np.arange(96)[:, None] - np.arange(96)) / 2).astype(np.float32) + np.float32(1e-20)
+    np.testing.assert_allclose(by_triples(wide, bank), wide.astype(np.float64) @ bank, rtol=1e-6)
+    a, w = np.rint(normal(20, 500) * 100), np.rint(normal(500, 64) * 100)
+    np.testing.assert_array_equal(by_triples(a, w), a @ w)
+
+
 def test_a_long_dot_does_not_drift():
     a = np.full((1, 400_000), 0.1, np.float32)
     y = compute([node("MatMul", "a b", "y")], {"a": a, "b": np.ones((400_000, 2), np.float32)})
@@ -76,11 +126,11 @@ def test_a_long_dot_does_not_drift():
 
 # channels in and out, groups, kernel, strides, dilations, padding
 CONVOLUTIONS = [
-    (3, 20, 1, (7, 7), (2, 2), (1, 1), (3, 3, 3, 3)),
+    (3, 50, 1, (7, 7), (2, 2), (1, 1), (3, 3, 3, 3)),
     (1, 5, 1, (2, 5), (1, 1), (1, 1), (3, 6, 0, 7)),
     (40, 70, 1, (1, 1), (2, 2), (1, 1), (0, 0, 0, 0)),
     (33, 17, 1, (3, 2), (1, 3), (2, 4), (1, 0, 2, 5)),
-    (100, 9, 1, (3, 3), (2, 1), (1, 1), (1, 1, 1, 1)),
+    (100, 49, 1, (3, 3), (2, 1), (1, 1), (1, 1, 1, 1)),
     (12, 57, 3, (3, 3), (1, 1), (1, 1), (1, 1, 1, 1)),
     (6, 12, 6, (3, 3), (1, 1), (1, 1), (1, 1, 1, 1)),
     (35, 35, 35, (3, 3), (1, 1), (1, 1), (1, 1, 1, 1)),
@@ -123,7 +173,7 @@ def test_winograd(seed):
     size = (height + pads[0] + pads[2] - 2, width + pads[1] + pads[3] - 2)
     feeds = {"x": normal(2, channels, height, width), "r": normal(2, *size, outputs)}
     model = make_model(nodes, feeds, ["y"], {"w": weight(outputs, channels, 3, 3), "bias": normal(outputs)})
-    assert {"winograd 2x2", "winograd 4x4"} <= {rounding[0] for rounding in check_each_tactic(model, feeds)}
+    assert {"winograd 2x2", "winograd 4x4"} <= set(check_each_tactic(model, feeds))
 
 
 def check_chain(nodes, weights, sizes, shapes, tactic, precision):
@@ -132,7 +182,8 @@ def check_chain(nodes, weights, sizes, shapes, tactic, precision):
         nodes, {"x": [int(s) if s.isdigit() else f"d{i}" for i, s in enumerate(sizes.split("x"))]}, ["y"], weights
     )
     options = {"shapes": {"x": sizes}, "precision": precision}
-    apart = build(model, tactics="pairs" if "pairs" in str(build(model, **options).describe()) else "panels", **options)
+    own = "pairs" if "pairs" in str(build(model, **options).describe()) else "panels"
+    apart = build(model, tactics=own, **options)
     for threads in (1, 3):
         engine = build(model, tactics=tactic, threads=threads, **options)
         for shape in shapes:
