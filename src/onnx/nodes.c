@@ -13,6 +13,7 @@ enum { TENSOR_NAME = 8 };
 
 // A few small functions that call each other can stand for any number of nodes.
 #define MOST_EXPANDED_BYTES ((size_t)1 << 28)
+#define CALL_BYTES 4096
 // A larger Constant becomes a weight, which the builder does not copy.
 #define LARGEST_LITERAL 1024
 
@@ -222,7 +223,7 @@ static void bind_attributes(scope *s, const burnish_attribute *attributes, int c
 
 static void expand(scope *caller, const burnish_operator *op, bn_bytes function) {
   bn_import *import = caller->import;
-  if ((import->expanded_bytes += function.size + 1024) > MOST_EXPANDED_BYTES)
+  if ((import->expanded_bytes += function.size + CALL_BYTES) > MOST_EXPANDED_BYTES)
     bn_fail(BURNISH_UNSUPPORTED, "the model's functions expand past the limit of %zu bytes", MOST_EXPANDED_BYTES);
   scope s = open_scope(import, caller);
   read_versions(&s, function, FUNCTION_OPSET);

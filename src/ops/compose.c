@@ -257,9 +257,9 @@ void bn_cut(bn_node *x, int axis, int count, const bn_dim *sizes, bn_dim each, b
   bn_dim whole = x->dims[axis], start = bn_int(x->graph, 0);
   bool fits = true;
   for (int i = 0; i < count && fits; i++) {
-    bn_dim size = sizes ? sizes[i] : bn_dim_min(each, bn_dim_sub(whole, start)), end = bn_dim_add(start, size);
+    bn_dim end = sizes ? bn_dim_add(start, sizes[i]) : bn_dim_min(bn_dim_times(each, i + 1), whole);
     fits = bn_claim_at_most(end, whole);
-    if (fits) parts[i] = bn_slice(x, axis, start, size, 1);
+    if (fits) parts[i] = bn_slice(x, axis, start, bn_dim_sub(end, start), 1);
     start = end;
   }
   if (!fits || !bn_claim_equal(start, whole))

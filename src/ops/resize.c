@@ -93,11 +93,11 @@ static bn_node *filtered(const settings *s, const change *c, bn_node *x, bn_node
 
 static void size_by_scale(change *c, bn_node *scale) {
   bn_graph *graph = scale->graph;
-  double known;
-  bool uniform = bn_is_uniform(scale, &known);
-  BN_REQUIRE(!uniform || (known > 0 && known <= INT32_MAX), "a scale cannot be %g", known);
+  const void *constant = bn_constant_data(scale);
+  double known = constant ? bn_read_real(scale->type, constant, 0) : 0;
+  BN_REQUIRE(!constant || (known > 0 && known <= INT32_MAX), "a scale cannot be %g", known);
   c->length = bn_mul(real_size(graph, c->from), bn_cast(scale, BURNISH_FLOAT64));
-  if (uniform && known * 256 == floor(known * 256)) {
+  if (constant && known * 256 == floor(known * 256)) {
     c->to = bn_dim_div(bn_dim_times(c->from, (int64_t)(known * 256)), bn_int(graph, 256));
     if (known == floor(known)) c->length = real_size(graph, c->to);
     return;
@@ -137,7 +137,7 @@ static int read_changes(const settings *s, bn_node *scales, change *changes) {
   for (int i = 0; i < list.count; i++) {
     change *c = &changes[i];
     *c = (change){axes[i], x->dims[axes[i]]};
-    if (s->by_scales) size_by_scale(c, bn_pick(scales, 0, i));
+    if (s->by_scales) size_by_scale(c, bn_element(scales, i));
     if (!s->by_scales) c->length = real_size(call->graph, c->to = sizes.at[i]);
     if (s->transform != CROP) continue;
     bn_node *region = bn_cast(list_of(call->in[1], 2 * list.count, "roi"), BURNISH_FLOAT64);

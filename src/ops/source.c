@@ -45,10 +45,10 @@ static void size(bn_call *call) { call->out[0] = bn_dim_scalar(call->graph, call
 
 static bn_dim range_length(bn_node *start, bn_node *limit, bn_node *delta) {
   bn_graph *graph = start->graph;
-  double step;
-  bool uniform = bn_is_uniform(delta, &step);
-  BN_REQUIRE(!uniform || step != 0, "its delta is 0");
-  if (uniform && start->values && limit->values && fabs(step) <= BN_MAX_ELEMENTS) {
+  const void *known = bn_constant_data(delta);
+  double step = known ? bn_read_real(delta->type, known, 0) : 0;
+  BN_REQUIRE(!known || step != 0, "its delta is 0");
+  if (known && start->values && limit->values && fabs(step) <= BN_MAX_ELEMENTS) {
     bn_dim span = bn_dim_times(bn_dim_sub(limit->values[0], start->values[0]), step < 0 ? -1 : 1);
     return bn_dim_max(bn_dim_ceil_div(span, (int64_t)fabs(step)), bn_int(graph, 0));
   }
