@@ -292,6 +292,7 @@ CASES = [
     case("DequantizeLinear", byte("n", "w"), np.float32(0.1), np.uint8(7)),
     case("DynamicQuantizeLinear", ROWS, outputs=3, empty=False),
     case("MatMulInteger", byte("n", "h", 600), byte(600, 5), np.uint8(0), np.uint8(255)),
+    case("MatMulInteger", whole("n", 600, low=250, high=256, dtype=np.uint8), np.full((600, 2), 255, np.uint8)),
     case("ConvInteger", byte("n", 40, "h", "w"), byte(3, 40, 3, 3), np.uint8(9), pads=[1] * 4, empty=False),
     case("ConvInteger", byte("n", 4, "h", "w"), byte(4, 1, 3, 3), np.uint8(9), group=4, empty=False),
     # ONNX Runtime's own
@@ -439,6 +440,22 @@ def test_one_plan_with_no_readback_serves_a_range(op, operands, attributes):
         assert_close(engine.run(feeds), reference(model, feeds))
     (plan,) = engine.describe()["plans"]
     assert {layer["segment"] for layer in plan["layers"]} == {0}
+
+
+def test_noise_is_normal_and_changes_with_the_inputs(device):
+    nodes = [node("RandomNormalLike", "x", "a", mean=2.0, scale=3.0), node("RandomNormal", [], "b", shape=[100, 1000])]
+    engine = burnish.build(make_model(nodes, {"x": [100, 1000]}, ["a", "b"]), device=device, tune=False)
+    x = normal(100, 1000)
+    first = engine.run({"x": x})
+    assert_close(engine.run({"x": x}), first, 0)
+    x[5, 5] += 1e-3
+    draws = np.stack([(first["a"] - 2) / 3, first["b"], engine.run({"x": x})["b"], np.roll(first["b"], 1)]).reshape(
+        4, -1
+    )
+    # Each limit is about five standard errors.
+    np.testing.assert_allclose(draws.mean(1), 0, atol=0.016)
+    np.testing.assert_allclose(np.cov(draws), np.eye(4), atol=0.022)
+    np.testing.assert_allclose((draws**4).mean(1), 3, atol=0.16)
 
 
 def test_half_precision_statistics_do_not_overflow(device):

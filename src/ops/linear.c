@@ -7,16 +7,27 @@ bn_node *bn_matmul(bn_node *a, bn_node *b) {
   return bn_drop_axes(y, (a->rank == 1) << (y->rank - 2) | (b->rank == 1) << (y->rank - 1));
 }
 
+// Integers up to this are exact in float32, which has the fast kernels.
+#define EXACT_SUM (1 << 24)
+
+// Trained weights are mostly small, so that even long sums of their products are exact.
+static bool sums_stay_exact(bn_node *b) {
+  if (!b->constant) return false;
+  bn_node *columns = bn_sum(bn_abs(b), 1U << (b->rank - 2));
+  const int32_t *worst = bn_constant_data(bn_reduce(BN_MAX_FN, columns, bn_axis_run(0, b->rank)));
+  return worst && *worst <= EXACT_SUM / 255;
+}
+
 bn_node *bn_byte_matmul(bn_node *a, bn_node *b) {
-  // A sum of this many products stays below 2^24, so the fast float32 kernels get it exactly.
-  enum { EXACT_RUN = 256, MOST_RUNS = 256 };
-  int64_t depth = a->rank && b->rank > 1 ? a->dims[a->rank - 1]->max : 0;
-  if (!depth || depth > (int64_t)EXACT_RUN * MOST_RUNS || !bn_dim_is(b->dims[b->rank - 2], depth))
+  enum { SAFE_RUN = 256, MOST_RUNS = 256 };
+  int64_t depth = a->rank && b->rank > 1 ? b->dims[b->rank - 2]->max : 0;
+  if (!depth || depth > (int64_t)SAFE_RUN * MOST_RUNS || !bn_dim_is(b->dims[b->rank - 2], depth))
     return bn_matmul(a, b);
   bn_require_size(a->dims[a->rank - 1], b->dims[b->rank - 2], "the length of a row of the left matrix");
+  int64_t run = depth <= SAFE_RUN || sums_stay_exact(b) ? depth : SAFE_RUN;
   bn_node *sum = NULL;
-  for (int64_t done = 0; done < depth; done += EXACT_RUN) {
-    bn_dim start = bn_int(a->graph, done), size = bn_int(a->graph, BN_MIN(depth - done, EXACT_RUN));
+  for (int64_t done = 0; done < depth; done += run) {
+    bn_dim start = bn_int(a->graph, done), size = bn_int(a->graph, BN_MIN(depth - done, run));
     bn_node *part = bn_matmul(bn_slice(bn_cast(a, BURNISH_FLOAT32), a->rank - 1, start, size, 1),
                               bn_slice(bn_cast(b, BURNISH_FLOAT32), b->rank - 2, start, size, 1));
     sum = bn_add_optional(bn_cast(part, BURNISH_INT32), sum);

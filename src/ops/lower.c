@@ -22,7 +22,7 @@ struct step {
   slot **inputs, **outputs;  // NULL where one is left out
   BN_LIST(slot *) needs;     // of its own scope: its inputs, and what its subgraphs use
   progress progress;
-  int next_need;
+  int next_need, turns;
 };
 
 typedef struct lowering lowering;
@@ -159,12 +159,20 @@ static bn_value value_of(bn_graph *graph, slot *from) {
 
 static void lower_current(void *argument) {
   scope *s = argument;
-  const step *t = s->current;
+  step *t = s->current;
   bn_graph *graph = s->lowering->graph;
   int most = BN_MAX(t->op->input_count, t->op->output_count);
   bn_node *nodes[2 * LONGEST_SIGNATURE] = {0};
   bn_value values[2 * LONGEST_SIGNATURE] = {0};
-  bn_call call = {graph, t->op, t->row, s, nodes, nodes + LONGEST_SIGNATURE, values, values + LONGEST_SIGNATURE};
+  bn_call call = {graph,
+                  t->op,
+                  t->row,
+                  s,
+                  nodes,
+                  nodes + LONGEST_SIGNATURE,
+                  values,
+                  values + LONGEST_SIGNATURE,
+                  .turn = t->turns++};
   if (most > LONGEST_SIGNATURE) {
     call.out = (call.in = BN_NEW(graph->arena, bn_node *, 2 * (size_t)most)) + most;
     call.results = (call.values = BN_NEW(graph->arena, bn_value, 2 * (size_t)most)) + most;

@@ -30,6 +30,7 @@ typedef struct {
   bn_node **in, **out;           // the tensors, NULL where one is left out; at least as many as the row lists
   bn_value *values, *results;    // the same, for the operators that take or give more than plain tensors
   const bn_format_info *format;  // of `out`; at first that of a first input of `any` type
+  int turn;                      // how often a loop has come to this operator before
 } bn_call;
 
 // Marks an operator whose 16-bit real inputs are cast to float32, and whose float32 results are cast back.
@@ -55,8 +56,8 @@ struct bn_operator {
 // clang-format off
 #define BN_FAMILIES(X)                                                                                              \
   X(activation) X(arithmetic) X(attention) X(cast) X(control) X(conv) X(einsum) X(gather) X(linear) X(loss) X(norm) \
-  X(order) X(pool) X(quantize) X(recurrent) X(reduce) X(resize) X(sample) X(scatter) X(sequence) X(shape) X(signal) \
-  X(slice) X(source)
+  X(order) X(pool) X(quantize) X(random) X(recurrent) X(reduce) X(resize) X(sample) X(scatter) X(sequence) X(shape) \
+  X(signal) X(slice) X(source)
 // clang-format on
 #define BN_DECLARE_FAMILY(family) extern const bn_operator bn_##family##_operators[];
 BN_FAMILIES(BN_DECLARE_FAMILY)

@@ -1,0 +1,63 @@
+// Noise. An engine gives the same bits for the same inputs, so noise is a hash of the seed and the model's inputs.
+#include <math.h>
+#include <string.h>
+
+#include "ops/operator.h"
+
+static bn_node *word(bn_graph *graph, uint64_t bits) { return bn_integer(graph, BURNISH_UINT64, (int64_t)bits); }
+
+// SplitMix64's output function.
+static bn_node *mix(bn_node *x) {
+  static const struct {
+    int shift;
+    uint64_t factor;
+  } rounds[] = {{30, 0xbf58476d1ce4e5b9}, {27, 0x94d049bb133111eb}, {31, 1}};
+  for (int i = 0; i < BN_COUNT(rounds); i++) {
+    x = bn_binary(BN_XOR_FN, x, bn_binary(BN_SHIFT_RIGHT_FN, x, bn_like(x, rounds[i].shift)));
+    x = bn_mul(x, word(x->graph, rounds[i].factor));
+  }
+  return x;
+}
+
+static bn_node *stream(bn_node *key, bn_dim count) {
+  bn_node *counter = bn_plus(bn_cast(bn_iota(key->graph, count), BURNISH_UINT64), 1);
+  return mix(bn_add(key, bn_mul(counter, word(key->graph, 0x9e3779b97f4a7c15))));
+}
+
+static bn_node *absorb(bn_node *key, bn_node *x) {
+  x = bn_merge_axes(x, 0, x->rank);
+  if (bn_is_float(x->type)) {
+    x = bn_times(bn_widen(x), 0x1p24);
+    x = bn_cast(bn_select(bn_less(bn_abs(x), bn_like(x, 0x1p62)), x, bn_like(x, 0)), BURNISH_INT64);
+  }
+  return bn_add(key, bn_sum_away(mix(bn_add(stream(key, x->count), bn_cast(x, BURNISH_UINT64))), 1));
+}
+
+// 23 of the bits, as a real strictly between 0 and 1.
+static bn_node *fraction(bn_node *bits, int shift) {
+  bits = bn_and(bn_binary(BN_SHIFT_RIGHT_FN, bits, bn_like(bits, shift)), bn_like(bits, (1 << 23) - 1));
+  return bn_times(bn_plus(bn_cast(bits, BURNISH_FLOAT32), 0.5), 0x1p-23);
+}
+
+static void normal(bn_call *call) {
+  bn_graph *graph = call->graph;
+  bn_node *like = call->in[0];
+  bn_sizes shape = like ? (bn_sizes){like->rank, like->dims} : bn_size_list(call, 0, "shape", 0);
+  const char *name = call->op->outputs[0];
+  double seed = bn_real_attribute(call, "seed", 0);
+  bn_node *key = word(graph, bn_hash(bn_hash(call->turn, &seed, sizeof seed), name, strlen(name)));
+  BN_EACH (input, graph->inputs) key = absorb(key, *input);
+  bn_node *bits = stream(key, bn_dim_product(&graph->dims, shape.at, shape.count));
+  // The Box-Muller transform.
+  bn_node *y = bn_mul(bn_sqrt(bn_times(bn_log_of(fraction(bits, 0)), -2)),
+                      bn_unary(BN_COS_FN, bn_times(fraction(bits, 32), 2 * M_PI)));
+  y = bn_plus(bn_times(y, bn_real_attribute(call, "scale", 1)), bn_real_attribute(call, "mean", 0));
+  call->out[0] = bn_reshape(bn_cast(y, bn_type_attribute(call, "dtype", like ? like->type : BURNISH_FLOAT32)),
+                            shape.count, shape.at);
+}
+
+const bn_operator bn_random_operators[] = {
+    {"RandomNormal", 1, "", 1, "shape! dtype mean scale seed", normal},
+    {"RandomNormalLike", 1, "input:any", 1, "dtype mean scale seed", normal},
+    {0},
+};
