@@ -132,6 +132,23 @@ def test_time_major_rows_cost_no_copy(device):
     assert groups(make_model(nodes, {"x": ["n", 5, 16]}, ["y"], weights), {"x": normal(3, 5, 16)}, device) == {"dot": 1}
 
 
+@pytest.mark.parametrize("token", [0, -1])
+def test_only_the_token_that_is_used_is_computed(token, device):
+    nodes = [
+        node("LayerNormalization", "x scale", "normal"),
+        node("MatMul", "normal w", "wide"),
+        node("Gelu", "wide", "active"),
+        node("MatMul", "active u", "change"),
+        node("Add", "change x", "sum"),
+        node("Gather", "sum token", "y", axis=1),
+    ]
+    weights = {"scale": normal(16), "w": normal(16, 24), "u": normal(24, 16), "token": np.int64(token)}
+    model, feeds = make_model(nodes, {"x": ["n", "s", 16]}, ["y"], weights), {"x": normal(3, 50, 16)}
+    engine = burnish.build(model, device=device, shapes={"x": "1..3..4x1..50..99x16"})
+    assert_close(engine.run(feeds), reference(model, feeds))
+    assert sum(layer["flops"] for layer in engine.plan(feeds)["layers"]) < 2 * 3 * (2 * 2 * 16 * 24)
+
+
 def test_shape_arithmetic_and_constants_need_no_kernel(device):
     nodes = [
         node("Shape", "x", "shape"),

@@ -17,6 +17,7 @@ static const struct {
     {"simplify", bn_simplify, true},
     {"weights", bn_fold_weights, true},
     {"siblings", bn_merge_siblings, true},
+    {"unused", bn_drop_unused_rows, true},
     {"products", bn_shape_products, true},
     {"precision", bn_lower_precision, false},
     {"fuse", NULL, false},
