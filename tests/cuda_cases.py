@@ -181,4 +181,8 @@ LARGE = {
     "large_mlp": mlp("n", 320, 768, sizes=(9000, 1, 9111)),
     "large_conv": conv([11, 64, 57, 55], 128, (3, 3), pads=[1] * 4),
 }
-CASES = LOOPS | PRODUCTS | ATTENTIONS | LARGE
+MANY_HEADS = {
+    "many_short_heads": encoder_layer(35, "n", 4, 64, sizes=(100, 3, 128)),
+    "many_long_heads": encoder_layer(35, 197, 4, 32),
+}
+CASES = LOOPS | PRODUCTS | ATTENTIONS | LARGE | MANY_HEADS

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import burnish
-from cuda_cases import ATTENTIONS, CASES, LARGE, LOOPS, PRODUCTS, attention
+from cuda_cases import ATTENTIONS, CASES, LARGE, LOOPS, MANY_HEADS, PRODUCTS, attention
 from helpers import assert_close, reference
 
 # A few times the rounding of one element, since each case is a few layers deep.
@@ -59,7 +59,10 @@ def test_other_operand_types_are_right(name, precision):
 
 VARIANTS = [
     *itertools.product(["mlp", "conv"], ["split 2", "split 4", "rows to 2", "g2", "mma.sync 128x128", "x8 s"]),
-    *itertools.product(LARGE, ["ping-pong x1", "ping-pong x2", "persistent x1", "weights to 2", "rows to 2", "256"]),
+    *itertools.product(
+        LARGE, ["ping-pong x1", "ping-pong x2", "persistent x1", "deferred", "weights to 2", "rows to 2", "256"]
+    ),
+    *itertools.product(MANY_HEADS, ["qkv"]),
     ("inverted_residual", "prologue"),
 ]
 

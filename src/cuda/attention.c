@@ -1,4 +1,6 @@
 // Fused attention: on tensor cores for 16-bit heads of up to 256 elements, and in plain arithmetic for all else.
+#include "cuda/attention.h"
+
 #include <math.h>
 
 #include "cuda/program.h"
@@ -23,15 +25,26 @@ static bool suits_tensor_cores(const bn_group *group) {
          BN_MAX(sizes.key_size->min, sizes.value_size->min) <= 256;
 }
 
-static void define_attention(bn_cuda_kernel *kernel, const bn_group *group) {
-  static const char *const names[] = {"Q", "K", "V", "BIAS"};
+static void define_operand(bn_cuda_kernel *kernel, const char *name, const bn_operand *operand) {
+  bn_cuda_define(kernel, name, bn_cuda_operand(kernel, operand));
+  for (int axis = 0; axis < 4; axis++)
+    bn_cuda_define_dim(kernel, bn_format(kernel->arena, "%s_PITCH_%d", name, axis), operand->at.strides[axis]);
+}
+
+static void define_operands(bn_cuda_kernel *kernel, const bn_group *group) {
+  for (int i = 0; i < 3; i++) define_operand(kernel, (const char *[]){"Q", "K", "V"}[i], &group->operands[i]);
+}
+
+void bn_define_attention(bn_cuda_kernel *kernel, const bn_group *group) {
   attention_sizes sizes = sizes_of(group);
-  for (int i = 0; i < group->operand_count; i++) {
-    bn_cuda_define(kernel, names[i], bn_cuda_operand(kernel, &group->operands[i]));
-    for (int axis = 0; axis < 4; axis++)
-      bn_cuda_define_dim(kernel, bn_format(kernel->arena, "%s_PITCH_%d", names[i], axis),
-                         group->operands[i].at.strides[axis]);
+  bool has_bias = group->operand_count > 3;
+  if (has_bias) {
+    const bn_affine *bias = &group->operands[3].at;
+    int lanes = bn_dim_is(bias->strides[3], 1) ? bn_affine_alignment(bias, 3, bn_power_dividing(sizes.keys, 2)) : 1;
+    define_operand(kernel, "BIAS", &group->operands[3]);
+    bn_cuda_define_int(kernel, "BIAS_LANES", lanes);
   }
+  bn_cuda_define_int(kernel, "FOLDS_SCALE", !has_bias && group->node->with.scale > 1e-20);
   bn_instruction scale = {.type = BURNISH_FLOAT32, .real = group->node->with.scale};
   bn_cuda_define(kernel, "SCALE", bn_format(kernel->arena, "(float)%s", bn_literal_source(kernel->arena, &scale)));
   bn_cuda_define(kernel, "Element", bn_cuda_type(group->operands[0].buffer->type));
@@ -63,11 +76,8 @@ static int flash_registers(const bn_group *group, const flash_settings *settings
 static void write_flash(bn_cuda_kernel *kernel, const bn_group *group, const void *chosen) {
   const flash_settings *settings = chosen;
   attention_sizes sizes = sizes_of(group);
-  const bn_affine *bias = &group->operands[3].at;
   bool aligned = true;
   for (int i = 0; i < 3; i++) aligned = aligned && bn_affine_alignment(&group->operands[i].at, 3, 8) == 8;
-  bool paired_bias = group->operand_count > 3 && bn_dim_is(bias->strides[3], 1) &&
-                     bn_affine_alignment(bias, 3, bn_power_dividing(sizes.keys, 2)) == 2;
   kernel->threads = 32 * settings->warps_q * settings->warps_k;
   kernel->blocks = bn_dim_mul(sizes.heads, bn_dim_ceil_div(sizes.queries, 16 * settings->warps_q));
   kernel->shared = flash_shared_bytes(&sizes, settings);
@@ -78,9 +88,10 @@ static void write_flash(bn_cuda_kernel *kernel, const bn_group *group, const voi
   bn_cuda_define_int(kernel, "WARP_KEYS", settings->warp_keys);
   bn_cuda_define_int(kernel, "ONE_STEP", sizes.keys->max <= settings->warps_k * settings->warp_keys);
   bn_cuda_define_int(kernel, "ALIGNED", aligned);
-  bn_cuda_define_int(kernel, "BIAS_LANES", paired_bias ? 2 : 1);
+
   bn_cuda_define_int(kernel, "RESULT_LANES", bn_power_dividing(sizes.value_size, 8));
-  define_attention(kernel, group);
+  define_operands(kernel, group);
+  bn_define_attention(kernel, group);
   bn_cuda_include(kernel, bn_flash_template);
   bn_cuda_include(kernel, bn_attention_template);
 }
@@ -130,7 +141,8 @@ static void write_plain(bn_cuda_kernel *kernel, const bn_group *group, const voi
                                                       bn_dim_ceil_div(sizes.value_size, 32 * pieces)));
   bn_cuda_define_int(kernel, "WARP_QUERIES", warp_queries);
   bn_cuda_define_int(kernel, "PIECES", pieces);
-  define_attention(kernel, group);
+  define_operands(kernel, group);
+  bn_define_attention(kernel, group);
   bn_cuda_include(kernel, bn_attention_plain_template);
 }
 

@@ -6,8 +6,9 @@
 #include "cuda/nvrtc.h"
 
 static const bn_family *const families[] = {
-    &bn_cuda_loop_family,      &bn_cuda_scan_family,      &bn_cuda_wgmma_family,          &bn_cuda_mma_family,
-    &bn_cuda_depthwise_family, &bn_cuda_attention_family, &bn_cuda_plain_attention_family};
+    &bn_cuda_loop_family,      &bn_cuda_scan_family,      &bn_cuda_wgmma_family,           &bn_cuda_mma_family,
+    &bn_cuda_depthwise_family, &bn_cuda_attention_family, &bn_cuda_plain_attention_family, &bn_cuda_qkv_family,
+    &bn_cuda_sort_family,      &bn_cuda_scatter_family};
 
 static void offer(bn_backend *backend, const bn_group *groups, int count, bn_offers *offers) {
   for (int family = 0; family < BN_COUNT(families); family++) {
@@ -145,26 +146,28 @@ bn_backend *bn_cuda_backend(bn_arena *arena, const bn_backend_settings *settings
   const char *name = settings->arch ? assume_gpu(cuda, settings->arch) : open_gpu(cuda, settings->device);
   int breadth = environment_number("BURNISH_CUDA_BREADTH", 1);
   cuda->breadth = BN_MAX(1, BN_MIN(breadth, 100));
+  cuda->x = environment_number("BURNISH_X", 0);
   cuda->has_wgmma = !strcmp(cuda->arch, "sm_90a");
   cuda->overlaps = cuda->capability >= 90 && environment_number("BURNISH_CUDA_PDL", 1);
-  cuda->base = (bn_backend){.identity = bn_format(arena, "%s, %s, %d SMs, NVRTC %d%s", name, cuda->arch,
-                                                  cuda->processors, bn_nvrtc_version(), cuda->tf32 ? ", tf32" : ""),
-                            .memory = BURNISH_CUDA,
-                            .can_run = !settings->arch,
-                            .alignment = 16,
-                            .channel_multiple = 8,
-                            .overlaps_kernels = cuda->capability >= 90,
-                            .offer = offer,
-                            .prepare = prepare,
-                            .compile = bn_cuda_compile,
-                            .scratch_size = scratch_size,
-                            .record = bn_cuda_record,
-                            .launch = bn_cuda_launch,
-                            .time = bn_cuda_time,
-                            .allocate = allocate,
-                            .allocate_flag = allocate_flag,
-                            .copy = copy,
-                            .fill = fill,
-                            .synchronize = synchronize};
+  cuda->base =
+      (bn_backend){.identity = bn_format(arena, "%s, %s, %d SMs, NVRTC %d%s", bn_format(arena, "%s%d", name, cuda->x),
+                                         cuda->arch, cuda->processors, bn_nvrtc_version(), cuda->tf32 ? ", tf32" : ""),
+                   .memory = BURNISH_CUDA,
+                   .can_run = !settings->arch,
+                   .alignment = 16,
+                   .channel_multiple = 8,
+                   .overlaps_kernels = cuda->capability >= 90,
+                   .offer = offer,
+                   .prepare = prepare,
+                   .compile = bn_cuda_compile,
+                   .scratch_size = scratch_size,
+                   .record = bn_cuda_record,
+                   .launch = bn_cuda_launch,
+                   .time = bn_cuda_time,
+                   .allocate = allocate,
+                   .allocate_flag = allocate_flag,
+                   .copy = copy,
+                   .fill = fill,
+                   .synchronize = synchronize};
   return &cuda->base;
 }

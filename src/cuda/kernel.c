@@ -48,11 +48,12 @@ static bool has_small_indices(const bn_group *group) {
 bn_cuda_kernel *bn_cuda_kernel_create(const bn_cuda *cuda, bn_arena *arena, const bn_group *groups, int span) {
   bn_cuda_kernel *kernel = BN_NEW(arena, bn_cuda_kernel, 1);
   *kernel = (bn_cuda_kernel){.cuda = cuda, .arena = arena, .members = {arena}, .body = {arena}, .index_type = "int"};
-  bn_append(&kernel->members, "  u64 *stamp;\n");
-  kernel->arguments_size = sizeof(uint64_t *);
+  bn_append(&kernel->members, "  Preamble preamble;\n");
+  kernel->arguments_size = sizeof(bn_preamble);
   for (int i = 0; i < span; i++) {
     if (!has_small_indices(&groups[i])) kernel->index_type = "i64";
     bn_dim count = groups[i].result->count;
+    kernel->result_size = count->typical * burnish_dtype_size(groups[i].result->type);
     kernel->results = i ? bn_dim_max(kernel->results, count) : count;
   }
   return kernel;

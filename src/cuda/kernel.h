@@ -17,6 +17,14 @@ typedef struct {
   int box_rows;
 } bn_image;
 
+// What every kernel's Args begin with: all that depends on its place in a graph.
+typedef struct {
+  uint64_t *stamp;       // if set, receives the GPU's clock when the previous kernel has finished
+  const void *upcoming;  // the next kernel's weights, of which each block prefetches a share into L2
+  uint32_t upcoming_size, upcoming_share;
+  int32_t backwards, x;  // it goes through its data from the end, which the previous kernel has left in L2
+} bn_preamble;
+
 typedef enum {
   BN_BUFFER_ARGUMENT,
   BN_WEIGHTS_ARGUMENT,
@@ -42,6 +50,7 @@ typedef struct {
   size_t arguments_size;
   const char *index_type;  // `Index` in the source: int where every position fits one
   bn_dim results;          // with none, nothing is launched
+  size_t result_size;      // typical
   bn_dim blocks;
   int threads, shared;
   void *function;  // set by compiling
@@ -54,7 +63,8 @@ typedef struct {
 } bn_family;
 
 extern const bn_family bn_cuda_loop_family, bn_cuda_scan_family, bn_cuda_mma_family, bn_cuda_wgmma_family,
-    bn_cuda_depthwise_family, bn_cuda_attention_family, bn_cuda_plain_attention_family;
+    bn_cuda_depthwise_family, bn_cuda_attention_family, bn_cuda_plain_attention_family, bn_cuda_qkv_family,
+    bn_cuda_sort_family, bn_cuda_scatter_family;
 
 // Adds a tactic with a span of 1, and gives it for adjusting. `settings` is a struct of ints.
 bn_tactic *bn_cuda_offer(bn_offers *offers, const void *settings, size_t size, double microseconds, const char *format,

@@ -200,9 +200,9 @@ static void write_loop(bn_cuda_kernel *kernel, const bn_group *group, const void
   bn_cuda_define_dim(kernel, "SLOTS", slots);
   bn_cuda_define_dim(kernel, "LENGTH", vector_count(program, program->reduced, settings->lanes));
   bn_cuda_include(kernel, bn_loop_template);
-  WRITE("KERNEL(1) {\n  release_next();\n  const int member = threadIdx.x / COLUMNS %% TEAM;\n");
+  WRITE("KERNEL(1) {\n  begin_kernel(p);\n  const int member = threadIdx.x / COLUMNS %% TEAM;\n");
   WRITE(
-      "  Index slot = (Index)blockIdx.x * (THREADS / TEAM) + threadIdx.x / (COLUMNS * TEAM) * COLUMNS + threadIdx.x %% "
+      "  Index slot = block_index(p) * (THREADS / TEAM) + threadIdx.x / (COLUMNS * TEAM) * COLUMNS + threadIdx.x %% "
       "COLUMNS;\n");
   // Spare threads repeat the last slot, so that only stores need a condition.
   WRITE("  const bool live = slot < SLOTS;\n  slot = least<Index>(slot, SLOTS - 1);\n");

@@ -175,25 +175,16 @@ static void offer_shapes(const bn_cuda *cuda, const bn_product *product, const b
                                                                                   : 5);
 }
 
-static bool stores_in_order(const bn_program *program) {
-  const bn_affine *at = &program->code[program->count - 1].at;
-  bn_dim stride = bn_dim_of(at->offset->owner, 1);
-  for (int axis = program->rank - 1; axis >= 0; axis--) {
-    if (at->strides[axis] != stride && !bn_dim_is(program->extents[axis], 1)) return false;
-    stride = bn_dim_mul(stride, program->extents[axis]);
-  }
-  return bn_dim_is(at->offset, 0);
-}
-
 static bool can_be_prologue(const bn_group *groups, const bn_product *product) {
   const bn_program *program = &groups->program, *epilogue = &groups[1].program;
   for (int i = 0; i < epilogue->count; i++)
     if (epilogue->code[i].buffer == groups->result) return false;
   return groups->kind == BN_LOOP_GROUP && !program->reduced && !product->is_conv && product->depth->min > 0 &&
          product->a->buffer == groups->result && product->b->buffer != groups->result &&
-         bn_stays_within(groups, 2, 0) && stores_in_order(program) && bn_rows_are_aligned(product) &&
+         bn_stays_within(groups, 2, 0) && bn_stores_in_order(program) && bn_rows_are_aligned(product) &&
          product->depth->multiple % product->chunk == 0 &&
-         program->extents[program->rank - 1]->multiple % product->chunk == 0 && bn_fetched_bytes(program) <= 12;
+         program->extents[program->rank - 1]->multiple % product->chunk == 0 &&
+         bn_fetched_bytes(program, BN_CONSTANT_FETCH) + bn_fetched_bytes(program, BN_EARLY_FETCH) <= 12;
 }
 
 static void offer_mma(const bn_cuda *cuda, const bn_group *groups, int count, bn_offers *offers) {

@@ -131,6 +131,8 @@ static void pack_block(void *argument, int64_t index, int thread) {
     for (int64_t place = 0; place < job->packed_columns; place++) {
       int64_t column = column_at(place, job->run);
       if (column >= columns) continue;
+      int64_t head = product->head_size;
+      if (head) column = product->head_starts[column / head % 3] + column / head / 3 * head + column % head;
       int64_t at = start + (index / job->blocks * columns + column) * product->b_column_stride->min;
       copy_chunk(block + place * BN_BLOCK_BYTES + (chunk ^ place % 8) * 16, job->source + at * size,
                  product->b_depth_stride->min, count, product);
@@ -157,6 +159,9 @@ void bn_pack_product_weights(bn_cuda_kernel *kernel, const bn_product *product, 
   const char *layout =
       bn_format(kernel->arena, "swizzled blocks, %" PRId64 " groups, runs of %d, taps of %" PRId64 "%s",
                 product->batches->min, run, job.tap_pitch, product->tf32 ? ", tf32" : "");
+  for (int i = 0; i < 3 && product->head_size; i++)
+    layout = bn_format(kernel->arena, "%s, heads of %" PRId64 " from %" PRId64, layout, product->head_size,
+                       product->head_starts[i]);
   const void *memory = bn_weights_packed(kernel->weights, kernel->arena, product->b, layout, size, pack, &job);
   bn_cuda_define(kernel, "WEIGHTS", bn_cuda_packed(kernel, memory, size));
   bn_cuda_define_int(kernel, "PACKED_COLUMNS", job.packed_columns);
@@ -203,21 +208,28 @@ void bn_define_conv(bn_cuda_kernel *kernel, const bn_product *product) {
 void bn_write_tile(bn_cuda_kernel *kernel, const bn_product *product, const bn_tile *tile) {
   const bn_program *epilogue = &product->group->program;
   int lanes = bn_power_dividing(product->columns, tile->run);
-  int part_registers = BN_MAX(1, bn_fetched_bytes(epilogue) * tile->run / 4);
-  int ahead = BN_MAX(2, tile->spare_registers / part_registers / 2 * 2);
+  // The constants of a run serve all its rows. If not everything fits, they come just in time from the cache.
+  int run_parts = 2 * tile->row_blocks, runs = BN_CEIL_DIV(tile->parts, run_parts);
+  int constant_registers = bn_fetched_bytes(epilogue, BN_CONSTANT_FETCH) * tile->run / 4;
+  int part_registers = bn_fetched_bytes(epilogue, BN_EARLY_FETCH) * tile->run / 4;
+  if (runs * constant_registers + tile->parts * part_registers > tile->spare_registers)
+    runs = BN_MIN(runs, tile->spare_registers >= 3 * constant_registers ? 2 : 1);
+  int ahead =
+      part_registers ? (tile->spare_registers - runs * constant_registers) / part_registers / 2 * 2 : tile->parts;
   bn_cuda_define(kernel, "Element", bn_cuda_type(product->a->buffer->type));
   bn_cuda_define_dim(kernel, "ROWS", product->rows);
   bn_cuda_define_dim(kernel, "COLUMNS", product->columns);
   bn_cuda_define_int(kernel, "IS_CONV", product->is_conv);
   bn_cuda_define_int(kernel, "TILE_N", tile->tile_columns);
-  bn_cuda_define_int(kernel, "WHOLE_ROWS", product->rows->multiple % tile->covered_rows == 0);
+  bn_cuda_define_int(kernel, "WHOLE_ROWS", tile->covered_rows && product->rows->multiple % tile->covered_rows == 0);
   bn_cuda_define_int(kernel, "WHOLE_COLUMNS", product->columns->multiple % tile->tile_columns == 0);
   bn_cuda_define_int(kernel, "ROW_BLOCKS", tile->row_blocks);
   bn_cuda_define_int(kernel, "WIDTH", tile->width);
   bn_cuda_define_int(kernel, "RUN", tile->run);
   bn_cuda_define_int(kernel, "LANES", lanes);
   bn_cuda_define_int(kernel, "PARTS", tile->parts);
-  bn_cuda_define_int(kernel, "AHEAD", BN_MIN(ahead, tile->parts));
-  bn_emit_stages(kernel, product->group, "Epilogue", lanes, false);
+  bn_cuda_define_int(kernel, "AHEAD", BN_MIN(BN_MAX(ahead, 2), tile->parts));
+  bn_cuda_define_int(kernel, "CONSTANTS_AHEAD", BN_MIN(runs * run_parts, tile->parts));
+  bn_emit_stages(kernel, product->group, "Epilogue", lanes, tile->keeps_results);
   bn_cuda_include(kernel, bn_tile_template);
 }

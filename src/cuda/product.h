@@ -21,6 +21,8 @@ typedef struct {
   bn_axes a_batches, b_batches;
   bn_axes a_rows;  // a dot's, merged where possible
   bn_dim b_column_stride, b_depth_stride, b_tap_strides[2];
+  // If `head_size` is set, the packed columns go head by head: its queries, its keys, then its values.
+  int64_t head_size, head_starts[3];
 } bn_product;
 
 // False unless the group is a dot or a convolution.
@@ -38,11 +40,12 @@ void bn_pack_product_weights(bn_cuda_kernel *kernel, const bn_product *product, 
 
 // Accumulators: `row_blocks` x 2 rows by `width` / 4 columns for each thread.
 typedef struct {
-  int covered_rows;  // the blocks together cover a multiple of this
+  int covered_rows;  // the blocks together cover a multiple of this; 0 if they may reach further
   int tile_columns;
   int row_blocks, width, run;
   int parts;            // runs that a thread finishes
   int spare_registers;  // for fetching the epilogue's operands early
+  bool keeps_results;   // the epilogue stores nothing
 } bn_tile;
 
 // Defines the product's sizes and the epilogue, and includes tile.cuh.

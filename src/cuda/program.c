@@ -258,22 +258,36 @@ static void begin_stage(bn_emitter *emitter, const char *name, const char *more_
   bn_emit_point(emitter, (1u << last) - 1, "row");
 }
 
+// A constant that varies by row takes as many registers as any other operand, so it is fetched with those.
+static bn_fetch stage_of(const bn_program *program, int index) {
+  bn_fetch fetch = bn_fetch_of(&program->code[index]);
+  bool by_row = program->code[index].axes & ((1u << (program->rank - 1)) - 1);
+  return fetch == BN_CONSTANT_FETCH && by_row ? BN_EARLY_FETCH : fetch;
+}
+
 void bn_emit_stages(bn_cuda_kernel *kernel, const bn_group *group, const char *name, int lanes, bool keeps_result) {
   bn_emitter state = bn_emitter_create(kernel, group, lanes, 1, 0), *emitter = &state;
   const bn_program *program = &group->program;
   int last = program->count - 1;
   WRITE("struct %s {\n", name);
   for (int i = 0; i < last; i++)
-    if (bn_fetch_of(&program->code[i]) != BN_NO_FETCH) bn_emit_declaration(emitter, i);
+    if (stage_of(program, i) != BN_NO_FETCH) bn_emit_declaration(emitter, i);
+  begin_stage(emitter, "prefetch_constants", "");
+  for (int i = 0; i < last; i++) {
+    if (stage_of(program, i) != BN_CONSTANT_FETCH) continue;
+    const char *buffer = bn_cuda_buffer(kernel, program->code[i].buffer);
+    WRITE("  prefetch_line(%s + (%s));\n", buffer, position(emitter, i, false));
+  }
+  WRITE("}\n");
   for (bn_fetch fetch = BN_CONSTANT_FETCH; fetch < BN_NO_FETCH; fetch++) {
     begin_stage(emitter, fetch == BN_CONSTANT_FETCH ? "fetch_constants" : "fetch", "");
     for (int i = 0; i < last; i++)
-      if (bn_fetch_of(&program->code[i]) == fetch) write_assignment(emitter, i);
+      if (stage_of(program, i) == fetch) write_assignment(emitter, i);
     WRITE("}\n");
   }
-  begin_stage(emitter, "finish", keeps_result ? ", float *results" : ", const float *products, bool live");
+  begin_stage(emitter, "finish", FORMAT(", const float *products, %s", keeps_result ? "float *results" : "bool live"));
   for (int i = 0; i < last; i++)
-    if (bn_fetch_of(&program->code[i]) == BN_NO_FETCH) bn_emit(emitter, i);
+    if (stage_of(program, i) == BN_NO_FETCH) bn_emit(emitter, i);
   if (keeps_result)
     WRITE("  EACH(j, %d) results[j] = %s;\n", lanes, bn_value_of(emitter, program->code[last].args[0]));
   else
@@ -281,11 +295,21 @@ void bn_emit_stages(bn_cuda_kernel *kernel, const bn_group *group, const char *n
   WRITE("}\n};\n");
 }
 
-int bn_fetched_bytes(const bn_program *program) {
+int bn_fetched_bytes(const bn_program *program, bn_fetch fetch) {
   size_t bytes = 0;
   for (int i = 0; i < program->count; i++)
-    if (bn_fetch_of(&program->code[i]) != BN_NO_FETCH) bytes += burnish_dtype_size(program->code[i].buffer->type);
+    if (stage_of(program, i) == fetch) bytes += burnish_dtype_size(program->code[i].buffer->type);
   return (int)bytes;
+}
+
+bool bn_stores_in_order(const bn_program *program) {
+  const bn_affine *at = &program->code[program->count - 1].at;
+  bn_dim stride = bn_dim_of(at->offset->owner, 1);
+  for (int axis = program->rank - 1; axis >= 0; axis--) {
+    if (at->strides[axis] != stride && !bn_dim_is(program->extents[axis], 1)) return false;
+    stride = bn_dim_mul(stride, program->extents[axis]);
+  }
+  return bn_dim_is(at->offset, 0);
 }
 
 int bn_program_cost(const bn_program *program) {

@@ -43,9 +43,12 @@ void bn_emit_point(bn_emitter *emitter, uint32_t axes, const char *flat);
 
 // Writes `struct name`, which runs a program without FOLDs at one row and `lanes` columns, in three steps:
 //   fetch_constants(p, row, column), then after the previous kernel fetch(p, row, column), and
-//   finish(p, row, column, products, live), or with `keeps_result` finish(p, row, column, results).
+//   finish(p, row, column, products, live), or with `keeps_result` finish(p, row, column, products, results).
+// prefetch_constants(p, row, column) only brings the constants into the cache.
 void bn_emit_stages(bn_cuda_kernel *kernel, const bn_group *group, const char *name, int lanes, bool keeps_result);
-// The bytes that such a struct holds for each lane.
-int bn_fetched_bytes(const bn_program *program);
+// The bytes that such a struct fetches for each lane in one of the steps.
+int bn_fetched_bytes(const bn_program *program, bn_fetch fetch);
+// Whether the result lists the domain in row-major order.
+bool bn_stores_in_order(const bn_program *program);
 // About how many instructions the program takes for each point.
 int bn_program_cost(const bn_program *program);

@@ -98,7 +98,31 @@ static int capture_step(const bn_cuda *cuda, bn_step *step, bool follows_step, v
   return result;
 }
 
+static void prefetch_weights(const bn_cuda *cuda, const bn_step *step, const bn_step *next) {
+  enum { LINE = 128, LARGEST_SHARE = 64 << 10 };
+  bn_preamble *preamble = (bn_preamble *)step->arguments;
+  BN_EACH (argument, next->kernel->arguments) {
+    if (argument->kind != BN_WEIGHTS_ARGUMENT) continue;
+    size_t size = BN_MIN(argument->size, (size_t)cuda->cache_size / 8) / LINE * LINE;
+    size_t share = BN_CEIL_DIV(size, BN_MIN(step->blocks, (unsigned)cuda->processors));
+    memcpy(&preamble->upcoming, next->arguments + argument->offset, sizeof preamble->upcoming);
+    preamble->upcoming_size = size;
+    preamble->upcoming_share = BN_MIN(BN_ROUND_UP(share, LINE), LARGEST_SHARE);
+  }
+}
+
+static void link_steps(const bn_cuda *cuda, bn_step *steps, int count) {
+  bool backwards = false;
+  for (int i = 0; i < count; i++) {
+    bn_preamble *preamble = (bn_preamble *)steps[i].arguments;
+    *preamble = (bn_preamble){preamble->stamp, .backwards = backwards && !(cuda->x & 2), .x = cuda->x};
+    if (steps[i].kernel->result_size > (size_t)cuda->cache_size / 16) backwards = !backwards;
+    if (i + 1 < count && !(cuda->x & 1)) prefetch_weights(cuda, &steps[i], &steps[i + 1]);
+  }
+}
+
 void *bn_capture_steps(const bn_cuda *cuda, bn_arena *arena, bn_step *steps, int count) {
+  link_steps(cuda, steps, count);
   void *stream, *graph = NULL, *executable;
   BN_DRIVER(cuda->context, cuStreamCreate, &stream, BN_CU_STREAM_NON_BLOCKING);
   int result = BN_TRY_DRIVER(cuda->context, cuStreamBeginCapture, stream, BN_CU_CAPTURE_THREAD_LOCAL);

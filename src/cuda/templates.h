@@ -16,6 +16,10 @@
   X(flash, "flash.cuh")                     \
   X(attention, "attention.cu")              \
   X(attention_plain, "attention_plain.cu")  \
+  X(qkv, "qkv.cuh")                         \
+  X(ring, "ring.cuh")                       \
+  X(sort, "sort.cu")                        \
+  X(scatter, "scatter.cu")                  \
   X(evict, "evict.cu")
 // clang-format on
 

@@ -10,7 +10,7 @@ static const double sample_seconds = 400e-6, trying_seconds = 1.5e-3;
 
 // The Args of evict.cu.
 typedef struct {
-  uint64_t *stamp;
+  bn_preamble preamble;
   const void *memory;
   int64_t size;
 } evict_arguments;
@@ -39,11 +39,11 @@ static bn_step evict_step(bn_cuda *cuda, bn_arena *arena, const void *memory, si
   burnish_status status = cuda->evict ? NULL : bn_try(make_evict, cuda);
   pthread_mutex_unlock(&cuda->evict_lock);
   bn_raise(status);
-  char *arguments = bn_duplicate(arena, &(evict_arguments){NULL, memory, (int64_t)size}, sizeof(evict_arguments));
+  char *arguments = bn_duplicate(arena, &(evict_arguments){{0}, memory, (int64_t)size}, sizeof(evict_arguments));
   return (bn_step){(bn_cuda_kernel *)cuda->evict, .blocks = size ? 4 * cuda->processors : 1, .arguments = arguments};
 }
 
-static void set_stamp(bn_step *step, uint64_t *stamp) { memcpy(step->arguments, &stamp, sizeof stamp); }
+static void set_stamp(bn_step *step, uint64_t *stamp) { ((bn_preamble *)step->arguments)->stamp = stamp; }
 
 static void run_stamped(bn_cuda *cuda, void *graph, void *stream, uint64_t *times, const uint64_t *stamps, int count) {
   BN_DRIVER(cuda->context, cuGraphLaunch, graph, stream);
@@ -109,7 +109,8 @@ static void time_repeats(bn_arena *arena, void *argument) {
   size_t weights = weights_size(recording);
   bool cold = request->cold && weights > 0 && weights < (size_t)cuda->cache_size;
   size_t evicted = cold ? (size_t)cuda->cache_size / 2 * 3 : 0;
-  char *memory = cuda->base.allocate(&cuda->base, arena, WEIGHTS_ALIGNMENT + (cold ? evicted + repeats * weights : 0));
+  char *memory =
+      cuda->base.allocate(&cuda->base, arena, WEIGHTS_ALIGNMENT + (cold ? evicted + (repeats + 1) * weights : 0));
   uint64_t *stamps = (uint64_t *)memory;
   memory += WEIGHTS_ALIGNMENT;
   int length = recording->step_count, count = 0;
@@ -120,10 +121,8 @@ static void time_repeats(bn_arena *arena, void *argument) {
     bn_step *step = &steps[count++];
     *step = bn_copy_step(arena, &recording->steps[i % length]);
     if (i == length) set_stamp(step, stamps);
-    if (i == (repeats + 1) * length)
-      set_stamp(step, stamps + 1);
-    else if (cold && i >= length)
-      move_weights(cuda, step, &memory);
+    if (i == (repeats + 1) * length) set_stamp(step, stamps + 1);
+    if (cold && i >= length) move_weights(cuda, step, &memory);
   }
 
   void *graph = bn_capture_steps(cuda, arena, steps, count);

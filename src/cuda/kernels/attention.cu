@@ -14,8 +14,8 @@ INLINE void load_rows(char *to, const Element *from, Index stride, Index first, 
 }
 
 KERNEL(RESIDENT) {
-  release_next();
-  const Head at(p, ceil_over(QUERIES, TILE_QUERIES));
+  begin_kernel(p);
+  const Head at = head_of_block(p, ceil_over(QUERIES, TILE_QUERIES));
   const auto stage = [](Index step) { return shared + TILE_QUERIES * KEY_PITCH + (step & 1) * STAGE_BYTES; };
   const auto load_step = [&](Index step) {
     load_rows<TILE_KEYS, KEY_SIZE, KEY_PITCH>(stage(step), OF_HEAD(K, at), K_PITCH_2, step * TILE_KEYS, KEYS);
@@ -28,15 +28,15 @@ KERNEL(RESIDENT) {
   load_step(0);
 
   Attender attender;
-  const bool has_queries = at.tile * TILE_QUERIES + attender.first_query < QUERIES;
+  const Index query0 = at.tile * TILE_QUERIES + attender.first_query;
   const Index steps = ONE_STEP || KEYS == 0 ? 1 : ceil_over(KEYS, TILE_KEYS);
 #pragma unroll 1
   for (Index step = 0; step < steps; step++) {
-    if (KEYS > 0) attender.fetch_biases(p, at, step * TILE_KEYS);
+    attender.softmax.fetch_biases(p, at, query0, step * TILE_KEYS + attender.set * WARP_KEYS);
     wait_for_copies<0>();
     __syncthreads();
     if (step + 1 < steps) load_step(step + 1);
-    if (has_queries) attender.attend(p, shared, stage(step), stage(step) + TILE_KEYS * KEY_PITCH, step * TILE_KEYS);
+    if (query0 < QUERIES) attender.attend(p, shared, stage(step), stage(step) + TILE_KEYS * KEY_PITCH, step * TILE_KEYS);
   }
   __syncthreads();
   attender.write_shares((float *)shared);

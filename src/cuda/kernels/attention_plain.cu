@@ -13,9 +13,9 @@ INLINE void load_slice(float (*to)[36], int count, const Element *from, Index st
 
 KERNEL(1) {
   __shared__ __align__(16) float queries[TILE_QUERIES][36], keys[32][36], weights[TILE_QUERIES][32];
-  release_next();
+  begin_kernel(p);
   const Index query_tiles = ceil_over(QUERIES, TILE_QUERIES);
-  const Head at(p, query_tiles * ceil_over(VALUE_SIZE, 32 * PIECES));
+  const Head at = head_of_block(p, query_tiles * ceil_over(VALUE_SIZE, 32 * PIECES));
   const int lane = threadIdx.x % 32, mine = threadIdx.x / 32 * WARP_QUERIES;
   const Index query0 = modulo(at.tile, query_tiles) * TILE_QUERIES, element0 = over(at.tile, query_tiles) * 32 * PIECES + lane;
   float sums[WARP_QUERIES][PIECES] = {}, peaks[WARP_QUERIES], totals[WARP_QUERIES] = {};
@@ -47,7 +47,7 @@ KERNEL(1) {
       if (key0 + lane >= KEYS) score = -INFINITY;
       float peak = fmaxf(peaks[i], score);
       EACH(k, 5) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 1 << k));
-      const float kept = weight_of<false>(peaks[i], peak), weight = weight_of<false>(score, peak);
+      const float kept = expf(peaks[i] - finite_peak(peak)), weight = expf(score - finite_peak(peak));
       peaks[i] = peak;
       totals[i] = fmaf(totals[i], kept, weight);
       EACH(e, PIECES) sums[i][e] *= kept;

@@ -17,6 +17,13 @@ struct Flag {
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
+// The first member of Args: see bn_preamble.
+struct Preamble {
+  u64 *stamp;
+  const char *upcoming;
+  u32 upcoming_size, upcoming_share;
+  int backwards, x;
+};
 struct Fault {
   int *flag;
   i64 code;
@@ -52,6 +59,12 @@ INLINE void release_next() {
 INLINE void wait_for_previous() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+INLINE void prefetch_line(const void *address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+INLINE void prefetch_bytes(const char *from, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 #endif
 }
 INLINE u64 nanoseconds() {
@@ -91,13 +104,32 @@ INSTRUCTION_2(fast_divide, "div.full.f32")
 INSTRUCTION_2(max_or_nan, "max.NaN.f32")
 INSTRUCTION_2(min_or_nan, "min.NaN.f32")
 
-// ---- Waiting
+// ---- A kernel among its neighbours
+
+INLINE void prefetch_upcoming(const Preamble &preamble) {
+  const u64 offset = (u64)blockIdx.x * preamble.upcoming_share;
+  if (threadIdx.x == 32 && offset < preamble.upcoming_size)
+    prefetch_bytes(preamble.upcoming + offset, least<u32>(preamble.upcoming_share, preamble.upcoming_size - offset));
+}
+
+template <class Arguments>
+INLINE void begin_kernel(const Arguments &p) {
+  if (!(p.preamble.x & 4)) release_next();
+  if (!(p.preamble.x & 8)) prefetch_upcoming(p.preamble);
+}
 
 // Thread 0 of block 0 must be among those that call this.
 template <class Arguments>
 INLINE void wait_for_inputs(const Arguments &p) {
   wait_for_previous();
-  if (p.stamp && blockIdx.x == 0 && threadIdx.x == 0) *p.stamp = nanoseconds();
+  if (p.preamble.x & 4) release_next();
+  if (p.preamble.x & 8) prefetch_upcoming(p.preamble);
+  if (p.preamble.stamp && blockIdx.x == 0 && threadIdx.x == 0) *p.preamble.stamp = nanoseconds();
+}
+
+template <class Arguments>
+INLINE Index block_index(const Arguments &p) {
+  return p.preamble.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
 }
 
 // ---- Functions for results that are about to be rounded to 16 bits

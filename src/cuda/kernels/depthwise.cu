@@ -11,9 +11,9 @@ INLINE constexpr int tap_between(int input, int output, int stride, int dilation
 }
 
 KERNEL(1) {
-  release_next();
-  const Index slot = least<Index>((Index)blockIdx.x * THREADS + threadIdx.x, SLOTS - 1);
-  const bool live = (Index)blockIdx.x * THREADS + threadIdx.x < SLOTS;
+  begin_kernel(p);
+  const Index slot = least<Index>(block_index(p) * THREADS + threadIdx.x, SLOTS - 1);
+  const bool live = block_index(p) * THREADS + threadIdx.x < SLOTS;
   const Index across = ceil_over(OUTPUT_W, PATCH_W), down = ceil_over(OUTPUT_H, PATCH_H);
   const Index channel = modulo(slot, CHANNELS / LANES) * LANES, patch = over(slot, CHANNELS / LANES);
   const Index w0 = modulo(patch, across) * PATCH_W, h0 = modulo(over(patch, across), down) * PATCH_H;

@@ -73,9 +73,6 @@ INLINE void copy_windows(char *to, const TensorMap *map, int depth, int left, in
             "h"((u16)right), "h"((u16)down));
 }
 INLINE void prefetch_map(const TensorMap *map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
-INLINE void prefetch_bytes(const char *from, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
-}
 
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -85,6 +82,15 @@ INLINE void wait_for_products() {
 }
 // Keeps the compiler from reading an accumulator before the wait.
 INLINE void pin(float &sum) { asm volatile("" : "+f"(sum)::"memory"); }
+INLINE void pin(u32 &operand) { asm volatile("" : "+r"(operand)::"memory"); }
+// A move that is made here, and not after the accumulator is in use again.
+INLINE float copy_of(float sum) {
+  float copy;
+  asm volatile("mov.f32 %0, %1;" : "=f"(copy) : "f"(sum));
+  return copy;
+}
+// Makes this thread's ordinary stores to shared memory visible to the tensor cores.
+INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 template <int COUNT>
 INLINE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));

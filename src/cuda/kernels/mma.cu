@@ -67,7 +67,7 @@ struct RowLoader {
     }
     EACH(pass, PASSES) {
       float values[CHUNK];
-      prologues[pass].finish(p, rows[pass], columns[pass], values);
+      prologues[pass].finish(p, rows[pass], columns[pass], nullptr, values);
       EACH(j, CHUNK) values[j] = place.count > 0 ? values[j] : 0;
       store<CHUNK>((Element *)target(stage, pass), values);
     }
@@ -83,7 +83,7 @@ struct RowLoader {
       offset += down * PITCH_H + right * PITCH_W;
       if (h < 0 | h >= INPUT_H | w < 0 | w >= INPUT_W) count = 0;
 #endif
-      copy_chunk<A_ALIGNED>(target(stage, pass), A, offset, 1, count);
+      copy_chunk<A_ALIGNED, IS_CONV>(target(stage, pass), A, offset, 1, count);
     }
   }
 #endif
@@ -145,12 +145,12 @@ INLINE void multiply_block(Sums &sums, char *block, int row, int column) {
 }
 
 KERNEL(RESIDENT) {
-  release_next();
+  begin_kernel(p);
   const int warp = threadIdx.x / 32, set = warp / (WARPS_M * WARPS_N);
   const int row = warp / WARPS_N % WARPS_M * 16 * ROW_BLOCKS, column = warp % WARPS_N * WIDTH;
   const Index tiles_n = ceil_over(COLUMNS, TILE_N), tiles_m = ceil_over(ROWS, TILE_M);
-  const Index line = over(blockIdx.x, tiles_n), batch = BATCHED ? over(line, tiles_m) : 0;
-  const Index row0 = (line - batch * tiles_m) * TILE_M, column0 = modulo(blockIdx.x, tiles_n) * TILE_N;
+  const Index line = over(block_index(p), tiles_n), batch = BATCHED ? over(line, tiles_m) : 0;
+  const Index row0 = (line - batch * tiles_m) * TILE_M, column0 = modulo(block_index(p), tiles_n) * TILE_N;
   const Index steps = ceil_over(BLOCKS, WARPS_K);
   const auto stage = [](Index step) { return shared + (u32)step % STAGES * (WARPS_K * BLOCK_BYTES); };
   const RowLoader rows(p, batch, row0);
@@ -160,7 +160,7 @@ KERNEL(RESIDENT) {
   wait_for_inputs(p);
 #endif
   EACH(step, STAGES - 1) if (step < steps) load_columns(p, stage(step), step, batch, column0);
-  finisher.fetch_constants(p);
+  finisher.begin_constants(p);
 #ifdef WEIGHTS
   wait_for_inputs(p);
 #endif
@@ -168,7 +168,7 @@ KERNEL(RESIDENT) {
     if (step < steps) rows.load(p, stage(step), step);
     commit_copies();
   }
-  finisher.fetch(p);
+  finisher.begin(p);
 
   Sums sums = {};
 #pragma unroll 1

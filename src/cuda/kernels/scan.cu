@@ -2,7 +2,7 @@
 INLINE Wide combine(Wide a, Wide b) { return FUNCTION; }
 
 KERNEL(1) {
-  release_next();
+  begin_kernel(p);
   wait_for_inputs(p);
   const Index line = (Index)blockIdx.x * (THREADS / TEAM) + threadIdx.x / TEAM;
   if (line >= LINES) return;

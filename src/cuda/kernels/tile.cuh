@@ -7,12 +7,17 @@ INLINE void take_part(const Sums &sums, int part, float *values) {
   EACH(j, RUN) values[j] = sums[block][2 * RUN * run + j / 2 * 4 + 2 * half + j % 2];
 }
 
-// Finishes PARTS parts from `first` on, with the operands of AHEAD of them in flight.
+#ifndef RUN_COLUMN
+#define RUN_COLUMN(run) ((run) * 4 * RUN)
+#endif
+
+// Finishes PARTS parts from `first` on. It fetches operands AHEAD parts early, and constants CONSTANTS_AHEAD.
 template <int BLOCK_PITCH>
 struct Finisher {
+  static constexpr int RUN_PARTS = 2 * ROW_BLOCKS;
   Index batch, row0, column0;
   int first;
-  Epilogue stages[AHEAD][RUN / LANES];
+  Epilogue stages[PARTS][RUN / LANES];
 
   // `row` and `column` are where the warp's accumulators begin.
   INLINE Finisher(Index batch, Index row, Index column, int first = 0)
@@ -21,42 +26,44 @@ struct Finisher {
   // Places outside the product repeat the last one inside, so that only stores need a condition.
   template <class Visitor>
   INLINE void visit(const Args &p, int index, Visitor visitor) {
+    if (index >= PARTS) return;
     const u32 part = first + index;
     const Index row = row0 + part % 2 * 8 + part / 2 % ROW_BLOCKS * BLOCK_PITCH;
     EACH(piece, RUN / LANES) {
-      const Index column = column0 + part / 2 / ROW_BLOCKS * 4 * RUN + piece * LANES;
+      const Index column = column0 + RUN_COLUMN(part / RUN_PARTS) + piece * LANES;
       const bool has_row = WHOLE_ROWS || row < ROWS, has_column = WHOLE_COLUMNS || column < COLUMNS;
-      visitor(stages[index % AHEAD][piece], (has_row ? row : ROWS - 1) + (IS_CONV ? 0 : batch * ROWS),
+      visitor(stages[index][piece], (has_row ? row : ROWS - 1) + (IS_CONV ? 0 : batch * ROWS),
               (has_column ? column : COLUMNS - LANES) + (IS_CONV ? batch * COLUMNS : 0), piece, has_row && has_column);
     }
   }
+#define AT_PART(index, step) \
+  visit(p, index, [&](Epilogue &stage, Index row, Index column, int, bool) { stage.step(p, row, column); })
 
-  INLINE void fetch_constants(const Args &p, int from = 0, int count = AHEAD) {
-    EACH(i, count) visit(p, from + i, [&](Epilogue &stage, Index row, Index column, int, bool) {
-      stage.fetch_constants(p, row, column);
-    });
+  INLINE void begin_constants(const Args &p) { EACH(index, CONSTANTS_AHEAD) AT_PART(index, fetch_constants); }
+
+  // Only after the previous kernel.
+  INLINE void begin(const Args &p) {
+    EACH(index, AHEAD) AT_PART(index, fetch);
+    UNROLL for (int index = CONSTANTS_AHEAD; index < PARTS; index += RUN_PARTS) AT_PART(index, prefetch_constants);
   }
 
-  INLINE void fetch(const Args &p, int from = 0, int count = AHEAD) {
-    EACH(i, count) visit(p, from + i, [&](Epilogue &stage, Index row, Index column, int, bool) {
-      stage.fetch(p, row, column);
-    });
+  // Fetches into the registers that finishing a part has freed.
+  INLINE void advance(const Args &p, int index) {
+    if (CONSTANTS_AHEAD < PARTS && (index + 1) % RUN_PARTS == 0)
+      EACH(i, RUN_PARTS) AT_PART(index - i + CONSTANTS_AHEAD, fetch_constants);
+    if (AHEAD < PARTS && index % 2) EACH(i, 2) AT_PART(index - i + AHEAD, fetch);
   }
 
   // `source(index, values)` gives the sums of a part.
-  template <class Source>
-  INLINE void finish(const Args &p, Source source) {
-    EACH(index, PARTS) {
+  template <int COUNT = PARTS, class Source>
+  INLINE void finish(const Args &p, Source source, int from = 0) {
+    EACH(i, COUNT) if (from + i < PARTS) {
       float values[RUN];
-      source(index, values);
-      visit(p, index, [&](Epilogue &stage, Index row, Index column, int piece, bool live) {
+      source(from + i, values);
+      visit(p, from + i, [&](auto &stage, Index row, Index column, int piece, bool live) {
         stage.finish(p, row, column, values + piece * LANES, live);
       });
-      // Two rows at a time, which share what depends on the column alone.
-      if (index % 2 && index - 1 + AHEAD < PARTS) {
-        fetch_constants(p, index - 1 + AHEAD, least(2, PARTS - (index - 1 + AHEAD)));
-        fetch(p, index - 1 + AHEAD, least(2, PARTS - (index - 1 + AHEAD)));
-      }
+      advance(p, from + i);
     }
   }
 };

@@ -5,9 +5,12 @@ extern __shared__ __align__(1024) char shared[];
 
 INLINE u32 shared_address(const void *pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
-// Copies `bytes`, and fills the rest of the 16 with zeros.
+// Copies `bytes`, and fills the rest of the 16 with zeros. What is REUSED also stays in L1.
+template <bool REUSED = false>
 INLINE void copy_async(char *to, const void *from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
+  const u32 address = shared_address(to);
+  if (REUSED) asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes) : "memory");
+  else asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes) : "memory");
 }
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING>
@@ -44,11 +47,11 @@ INLINE u32 round_to_tf32(u32 bits) {
 // ---- Chunks of 16 bytes
 
 // Copies the first `count` elements of a chunk, which may be more than it has or less than none. The rest are zeros.
-template <bool ALIGNED, class T>
+template <bool ALIGNED, bool REUSED = false, class T>
 INLINE void copy_chunk(char *to, const T *base, Index offset, Index stride, Index count) {
   constexpr int CHUNK = 16 / sizeof(T);
   if (ALIGNED) {
-    copy_async(to, base + (count > 0 ? offset : 0), count > 0 ? least<Index>(count, CHUNK) * sizeof(T) : 0);
+    copy_async<REUSED>(to, base + (count > 0 ? offset : 0), count > 0 ? least<Index>(count, CHUNK) * sizeof(T) : 0);
   } else {
     Pack<T, CHUNK, false> chunk = {};
     EACH(j, CHUNK) if (j < count) chunk.elements[j] = base[offset + j * stride];

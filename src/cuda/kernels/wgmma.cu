@@ -1,143 +1,26 @@
-// A dot or a convolution with packed weights on sm_90a. One thread feeds a ring of STAGES blocks by bulk copies, and
-// starts on the weights before the previous kernel has finished. GROUPS warpgroups multiply a tile. With two TEAMS of
-// them, one finishes its tile while the other multiplies the next.
-//
-// The blocks of a cluster do one of three things: SPLIT the depth of a tile, or take neighbouring tiles and each
-// fetch a part of the operand that those have in common (SHARE_ROWS or SHARE_WEIGHTS).
-enum {
-  CHUNK = 16 / sizeof(Element),
-  SHARE = SHARE_ROWS * SHARE_WEIGHTS,
-  CLUSTER = SPLIT * SHARE,
-  TEAM_THREADS = 128 * GROUPS,
-  ROWS_BYTES = TILE_M * 128,
-  STAGE_BYTES = ROWS_BYTES + TILE_N * 128,
-  EXCHANGE_BYTES = SPLIT > 1 ? TILE_M * TILE_N * 4 : 0,
-};
+// The kernel around ring.cuh, and the ways in which it finishes a tile.
 
-INLINE char *stage_at(int stage) { return shared + stage * STAGE_BYTES; }
-INLINE u64 *filled(int stage) { return (u64 *)(shared + STAGES * STAGE_BYTES + EXCHANGE_BYTES) + stage; }
-INLINE u64 *emptied(int stage) { return filled(STAGES + stage); }
-INLINE u64 *exchanged() { return filled(2 * STAGES); }
-
-struct Ring {
-  u32 stage, parity;
-  INLINE Ring(u32 position) : stage(position % STAGES), parity(position / STAGES & 1) {}
-  INLINE void advance() {
-    if (++stage == STAGES) stage = 0, parity ^= 1;
+#if ATTENDS
+// qkv.cuh has defined `consume`.
+#elif DEFERS
+// Holds on to a tile's sums, and finishes them bit by bit while the tensor cores work on the next tile.
+INLINE void consume(const Args &p, const Work &work, int group) {
+  constexpr int SHARE = (PARTS + BLOCKS - 1) / BLOCKS;
+  Sums sums, held;
+  wait_for_inputs(p);
+  multiply_tile(work, 0, group, sums);
+  for (int turn = 0;; turn++) {
+    Finisher<64> finisher(0, work.row(p, turn) + warp_row(group), work.column(turn));
+    finisher.begin_constants(p);
+    finisher.begin(p);
+    EACH(i, ROW_BLOCKS) EACH(j, WIDTH / 2) held[i][j] = copy_of(sums[i][j]);
+    const auto source = [&](int part, float *values) { take_part(held, part, values); };
+    if (!work.has(turn + 1)) return finisher.finish(p, source);
+    multiply_tile<(PARTS + SHARE - 1) / SHARE>(work, turn + 1, group, sums,
+                                               [&](int block) { finisher.finish<SHARE>(p, source, block * SHARE); });
   }
-};
-
-// The tiles and the blocks of the depth that fall to this block of threads.
-struct Work {
-  const int rank = blockIdx.x % CLUSTER;
-  const int first_block = SPLIT > 1 ? rank * BLOCKS / SPLIT : 0;
-  const int blocks = BLOCKS % SPLIT ? (rank + 1) * BLOCKS / SPLIT - first_block : BLOCKS / SPLIT;
-  static constexpr int ACROSS = (COLUMNS + TILE_N - 1) / TILE_N / SHARE_ROWS;
-
-  INLINE int unit(int turn) const { return blockIdx.x / CLUSTER + turn * (gridDim.x / CLUSTER); }
-  INLINE bool has(const Args &p, int turn) const {
-    return PERSISTENT ? unit(turn) < ceil_over(ROWS, TILE_M * SHARE_WEIGHTS) * ACROSS : turn == 0;
-  }
-  INLINE Index row(int turn) const { return (over(unit(turn), ACROSS) * SHARE_WEIGHTS + rank % SHARE_WEIGHTS) * TILE_M; }
-  INLINE Index column(int turn) const { return (modulo(unit(turn), ACROSS) * SHARE_ROWS + rank % SHARE_ROWS) * TILE_N; }
-  INLINE const char *weights(const Args &p, int turn, int block) const {
-    return WEIGHTS + ((Index)(first_block + block) * PACKED_COLUMNS + column(turn)) * 128;
-  }
-};
-
-// ---- Feeding
-
-INLINE void load_weights(const Work &work, const char *from, int stage) {
-  constexpr int BYTES = TILE_N * 128 / SHARE_WEIGHTS;
-  const int offset = work.rank % SHARE_WEIGHTS * BYTES;
-  barrier_expect(filled(stage), STAGE_BYTES);
-  copy_bytes<SHARE_WEIGHTS>(stage_at(stage) + ROWS_BYTES + offset, from + offset, BYTES, filled(stage));
 }
-
-struct RowLoader {
-  int offset, row, left, top, n;
-
-  INLINE RowLoader(const Args &p, const Work &work, int turn) {
-    offset = work.rank % SHARE_ROWS * (TILE_M / SHARE_ROWS);
-    row = work.row(turn) + offset;
-#if WINDOWS
-    const Index line = over(row, OUTPUT_W);
-    left = modulo(row, OUTPUT_W) * STRIDE_W - BEFORE_W;
-    top = modulo(line, OUTPUT_H) * STRIDE_H - BEFORE_H;
-    n = over(line, OUTPUT_H);
-#endif
-  }
-
-  INLINE void load(const Args &p, u32 block, int stage) const {
-    char *to = stage_at(stage) + offset * 128;
-#if WINDOWS
-    const u32 tap = block / TAP_BLOCKS;
-    copy_windows<SHARE_ROWS>(to, &IMAGE, block % TAP_BLOCKS * 8 * CHUNK, left, top, n, tap % TAPS_W * DILATION_W,
-                             tap / TAPS_W * DILATION_H, filled(stage));
 #else
-    copy_rows<SHARE_ROWS>(to, &IMAGE, block * 8 * CHUNK, row, filled(stage));
-#endif
-  }
-};
-
-INLINE void feed(const Args &p, const Work &work) {
-  const int early = least<int>(STAGES, work.blocks);
-  prefetch_map(&IMAGE);
-  for (int block = 0; block < early; block++) load_weights(work, work.weights(p, 0, block), block);
-  if (work.row(0) == 0)
-    for (int block = early; block < work.blocks; block++) prefetch_bytes(work.weights(p, 0, block), TILE_N * 128);
-  const RowLoader first_rows(p, work, 0);
-  wait_for_previous();
-  UNROLL for (int block = 0; block < STAGES; block++)
-    if (block < early) first_rows.load(p, work.first_block + block, block);
-  if (!REFILLS) return;
-
-  Ring ring(early);
-  for (int turn = 0; work.has(p, turn); turn++) {
-    const RowLoader rows(p, work, turn);
-    const char *weights = work.weights(p, turn, 0);
-#pragma unroll 1
-    for (int block = turn ? 0 : early; block < work.blocks; block++, ring.advance()) {
-      barrier_wait(emptied(ring.stage), ring.parity ^ 1);
-      load_weights(work, weights + (Index)block * PACKED_COLUMNS * 128, ring.stage);
-      rows.load(p, work.first_block + block, ring.stage);
-    }
-  }
-}
-
-// ---- Multiplying
-
-INLINE void release_stage(int stage) {
-  const int lane = threadIdx.x % 32;
-  if (SHARE == 1 && lane == 0) barrier_arrive(emptied(stage));
-  if (SHARE > 1 && lane < SHARE) barrier_arrive_in(lane, emptied(stage));
-}
-
-INLINE void multiply_tile(const Args &p, const Work &work, int turn, int group, Sums &sums) {
-  // Teams take turns, which also keeps each from getting a whole lap of the ring ahead.
-  if (TEAMS > 1 && turn > 0) named_sync(1 + turn % 2, 2 * TEAM_THREADS);
-  Ring ring(turn * work.blocks);
-  int previous = 0;
-#pragma unroll 1
-  for (int block = 0; block < work.blocks; block++, ring.advance()) {
-    const u64 rows = describe_block(stage_at(ring.stage) + group * ROW_BLOCKS * 64 * 128);
-    const u64 weights = describe_block(stage_at(ring.stage) + ROWS_BYTES);
-    barrier_wait(filled(ring.stage), ring.parity);
-    begin_products();
-    EACH(step, STEPS) EACH(i, ROW_BLOCKS) WGMMA(sums[i], rows + 512 * i + 2 * step, weights + 2 * step, block + step);
-    commit_products();
-    if (REFILLS) {
-      wait_for_products<1>();
-      if (block) release_stage(previous);
-      previous = ring.stage;
-    }
-  }
-  if (TEAMS > 1 && work.has(p, turn + 1)) named_arrive(2 - turn % 2, 2 * TEAM_THREADS);
-  wait_for_products<0>();
-  if (REFILLS) release_stage(previous);
-  EACH(i, ROW_BLOCKS) EACH(j, WIDTH / 2) pin(sums[i][j]);
-}
-
 // Every block sends each part of its sums to the block that finishes that part, which adds them in a fixed order.
 INLINE void finish_split(const Args &p, const Work &work, const Sums &sums, Finisher<64> &finisher) {
   constexpr int WORDS = least(RUN, 4);
@@ -162,35 +45,36 @@ INLINE void finish_split(const Args &p, const Work &work, const Sums &sums, Fini
 }
 
 INLINE void consume(const Args &p, const Work &work, int warpgroup) {
-  const int group = warpgroup % GROUPS, row = group * ROW_BLOCKS * 64 + threadIdx.x / 32 % 4 * 16;
+  const int group = warpgroup % GROUPS;
   if (PERSISTENT) wait_for_inputs(p);
-  for (int turn = warpgroup / GROUPS; work.has(p, turn); turn += TEAMS) {
-    Finisher<64> finisher(0, work.row(turn) + row, work.column(turn), work.rank % SPLIT * PARTS);
-    finisher.fetch_constants(p);
+  for (int turn = warpgroup / GROUPS; work.has(turn); turn += TEAMS) {
+    Finisher<64> finisher(0, work.row(p, turn) + warp_row(group), work.column(turn), work.rank % SPLIT * PARTS);
+    finisher.begin_constants(p);
     if (!PERSISTENT) wait_for_inputs(p);
-    finisher.fetch(p);
+    finisher.begin(p);
     Sums sums;
-    multiply_tile(p, work, turn, group, sums);
+    multiply_tile(work, turn, group, sums);
     if constexpr (SPLIT > 1) finish_split(p, work, sums, finisher);
     else finisher.finish(p, [&](int part, float *values) { take_part(sums, part, values); });
   }
 }
+#endif
 
-#if SPLIT * SHARE_ROWS * SHARE_WEIGHTS > 1
+#if SPLIT * SHARE_ROWS * SHARE_WEIGHTS * SPREAD > 1
 CLUSTER_KERNEL(RESIDENT, CLUSTER) {
 #else
 KERNEL(RESIDENT) {
 #endif
-  release_next();
-  const Work work;
+  begin_kernel(p);
+  const Work work(p);
   // The shuffle shows the compiler that a warp takes one branch.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4;
   if (threadIdx.x < STAGES) {
     barrier_init(filled(threadIdx.x), 1);
     barrier_init(emptied(threadIdx.x), 4 * GROUPS * SHARE);
-    if (SPLIT > 1 && threadIdx.x == 0) {
+    if (EXCHANGED_BYTES && threadIdx.x == 0) {
       barrier_init(exchanged(), 1);
-      barrier_expect(exchanged(), EXCHANGE_BYTES);
+      barrier_expect(exchanged(), EXCHANGED_BYTES);
     }
     publish_barriers();
   }
@@ -204,8 +88,8 @@ KERNEL(RESIDENT) {
     if constexpr (REALLOCATES) take_registers<232>();
     consume(p, work, warpgroup);
   }
-  // A block must outlast its neighbours' arrivals on its barriers.
-  if (SHARE > 1 && REFILLS) {
+  // A block must outlast all that is on its way to or from it.
+  if (CLUSTER > 1) {
     __syncwarp();
     cluster_arrive(), cluster_wait();
   }

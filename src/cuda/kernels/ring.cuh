@@ -1,0 +1,159 @@
+// A dot or a convolution with packed weights on sm_90a. One thread feeds a ring of STAGES blocks by bulk copies, and
+// starts on the weights before the previous kernel has finished. GROUPS warpgroups multiply a tile. With two TEAMS of
+// them, one finishes its tile while the other multiplies the next.
+//
+// The blocks of a cluster do one of three things: SPLIT the depth of a tile; take neighbouring tiles and each
+// fetch a part of the operand that those have in common (SHARE_ROWS or SHARE_WEIGHTS); or take SLICES x SPREAD
+// neighbouring tiles whose results they exchange.
+enum {
+  CHUNK = 16 / sizeof(Element),
+  SHARE = SHARE_ROWS * SHARE_WEIGHTS,
+  CLUSTER = SPLIT * SHARE * SLICES * SPREAD,
+  ABREAST = SHARE_ROWS * SPREAD,
+  EARLY_UNROLL = PERSISTENT ? 1 : 4,
+  TEAM_THREADS = 128 * GROUPS,
+  ROWS_BYTES = TILE_M * 128,
+  STAGE_BYTES = ROWS_BYTES + TILE_N * 128,
+};
+
+INLINE char *stage_at(int stage) { return shared + stage * STAGE_BYTES; }
+INLINE u64 *filled(int stage) { return (u64 *)(shared + STAGES * STAGE_BYTES + EXCHANGE_BYTES) + stage; }
+INLINE u64 *emptied(int stage) { return filled(STAGES + stage); }
+INLINE u64 *exchanged() { return filled(2 * STAGES); }
+
+struct Ring {
+  u32 stage, parity;
+  INLINE Ring(u32 position) : stage(position % STAGES), parity(position / STAGES & 1) {}
+  INLINE void advance() {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+};
+
+// The tiles and the blocks of the depth that fall to this block of threads.
+struct Work {
+  const int rank = blockIdx.x % CLUSTER;
+  const int first_block = SPLIT > 1 ? rank * BLOCKS / SPLIT : 0;
+  const int blocks = BLOCKS % SPLIT ? (rank + 1) * BLOCKS / SPLIT - first_block : BLOCKS / SPLIT;
+  static constexpr int ACROSS = (COLUMNS + TILE_N - 1) / TILE_N / ABREAST;
+  const int units;
+  const bool backwards;
+
+  INLINE Work(const Args &p) : units(ceil_over(ROW_TILES, SHARE_WEIGHTS) * ACROSS), backwards(p.preamble.backwards) {}
+  INLINE int position(int turn) const { return blockIdx.x / CLUSTER + turn * (gridDim.x / CLUSTER); }
+  INLINE bool has(int turn) const { return PERSISTENT ? position(turn) < units : turn == 0; }
+  INLINE int unit(int turn) const { return backwards ? units - 1 - position(turn) : position(turn); }
+  INLINE int slice() const { return rank / SPREAD % SLICES; }
+  INLINE Index row_tile(int turn) const { return over(unit(turn), ACROSS) * SHARE_WEIGHTS + rank % SHARE_WEIGHTS; }
+  INLINE Index row(const Args &p, int turn) const { return row_tile(turn) * ROW_TILE_PITCH + slice() * TILE_M; }
+  INLINE Index column(int turn) const { return (modulo(unit(turn), ACROSS) * ABREAST + rank % ABREAST) * TILE_N; }
+  INLINE const char *weights(const Args &p, int turn, int block) const {
+    return WEIGHTS + ((Index)(first_block + block) * PACKED_COLUMNS + column(turn)) * 128;
+  }
+};
+
+// ---- Feeding
+
+INLINE void load_weights(const Work &work, const char *from, int stage) {
+  constexpr int BYTES = TILE_N * 128 / SHARE_WEIGHTS;
+  const int offset = work.rank % SHARE_WEIGHTS * BYTES;
+  barrier_expect(filled(stage), STAGE_BYTES);
+  copy_bytes<SHARE_WEIGHTS>(stage_at(stage) + ROWS_BYTES + offset, from + offset, BYTES, filled(stage));
+}
+
+struct RowLoader {
+  int offset, row, left, top, n;
+
+  INLINE RowLoader(const Args &p, const Work &work, int turn) {
+    offset = work.rank % SHARE_ROWS * (TILE_M / SHARE_ROWS);
+    row = work.row(p, turn) + offset;
+#if WINDOWS
+    const Index line = over(row, OUTPUT_W);
+    left = modulo(row, OUTPUT_W) * STRIDE_W - BEFORE_W;
+    top = modulo(line, OUTPUT_H) * STRIDE_H - BEFORE_H;
+    n = over(line, OUTPUT_H);
+#endif
+  }
+
+  INLINE void load(const Args &p, u32 block, int stage) const {
+    char *to = stage_at(stage) + offset * 128;
+#if WINDOWS
+    const u32 tap = block / TAP_BLOCKS;
+    copy_windows<SHARE_ROWS>(to, &IMAGE, block % TAP_BLOCKS * 8 * CHUNK, left, top, n, tap % TAPS_W * DILATION_W,
+                             tap / TAPS_W * DILATION_H, filled(stage));
+#else
+    copy_rows<SHARE_ROWS>(to, &IMAGE, block * 8 * CHUNK, row, filled(stage));
+#endif
+  }
+};
+
+INLINE void feed(const Args &p, const Work &work) {
+  const int early = least<int>(STAGES, work.blocks);
+  prefetch_map(&IMAGE);
+#pragma unroll 1
+  for (int block = 0; block < early; block++) load_weights(work, work.weights(p, 0, block), block);
+  if (work.row(p, 0) == 0 && (p.preamble.x & 1))
+    for (int block = early; block < work.blocks; block++) prefetch_bytes(work.weights(p, 0, block), TILE_N * 128);
+  const RowLoader first_rows(p, work, 0);
+  wait_for_previous();
+#pragma unroll EARLY_UNROLL
+  for (int block = 0; block < early; block++) first_rows.load(p, work.first_block + block, block);
+  if (!REFILLS) return;
+
+  Ring ring(early);
+  for (int turn = 0; work.has(turn); turn++) {
+    const RowLoader rows(p, work, turn);
+    const char *weights = work.weights(p, turn, 0);
+#pragma unroll 1
+    for (int block = turn ? 0 : early; block < work.blocks; block++, ring.advance()) {
+      barrier_wait(emptied(ring.stage), ring.parity ^ 1);
+      load_weights(work, weights + (Index)block * PACKED_COLUMNS * 128, ring.stage);
+      rows.load(p, work.first_block + block, ring.stage);
+    }
+  }
+}
+
+// ---- Multiplying
+
+INLINE void release_stage(int stage) {
+  const int lane = threadIdx.x % 32;
+  if (SHARE == 1 && lane == 0) barrier_arrive(emptied(stage));
+  if (SHARE > 1 && lane < SHARE) barrier_arrive_in(lane, emptied(stage));
+}
+
+// Calls `meanwhile(i)` while block i is multiplied, for the first OVERLAPPED blocks.
+template <int OVERLAPPED, class Meanwhile>
+INLINE void multiply_tile(const Work &work, int turn, int group, Sums &sums, Meanwhile meanwhile) {
+  // Teams take turns, which also keeps each from getting a whole lap of the ring ahead.
+  if (TEAMS > 1 && turn > 0) named_sync(1 + turn % 2, 2 * TEAM_THREADS);
+  Ring ring(turn * work.blocks);
+  int previous = 0;
+  EACH(i, ROW_BLOCKS) EACH(j, WIDTH / 2) pin(sums[i][j] = 0);
+  const auto multiply_block = [&](int block) {
+    const u64 rows = describe_block(stage_at(ring.stage) + group * ROW_BLOCKS * 64 * 128);
+    const u64 weights = describe_block(stage_at(ring.stage) + ROWS_BYTES);
+    barrier_wait(filled(ring.stage), ring.parity);
+    begin_products();
+    EACH(step, STEPS) EACH(i, ROW_BLOCKS) WGMMA(sums[i], rows + 512 * i + 2 * step, weights + 2 * step);
+    commit_products();
+    if (REFILLS) {
+      wait_for_products<1>();
+      if (block) release_stage(previous);
+      previous = ring.stage;
+    }
+    ring.advance();
+  };
+  EACH(block, OVERLAPPED) multiply_block(block), meanwhile(block);
+#pragma unroll 1
+  for (int block = OVERLAPPED; block < work.blocks; block++) multiply_block(block);
+  if (TEAMS > 1 && work.has(turn + 1)) named_arrive(2 - turn % 2, 2 * TEAM_THREADS);
+  wait_for_products<0>();
+  if (REFILLS) release_stage(previous);
+  EACH(i, ROW_BLOCKS) EACH(j, WIDTH / 2) pin(sums[i][j]);
+}
+
+INLINE void multiply_tile(const Work &work, int turn, int group, Sums &sums) {
+  multiply_tile<0>(work, turn, group, sums, [](int) {});
+}
+
+// Where the warp's accumulators begin in the tile.
+INLINE int warp_row(int group) { return group * ROW_BLOCKS * 64 + threadIdx.x / 32 % 4 * 16; }

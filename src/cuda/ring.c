@@ -1,0 +1,216 @@
+#include "cuda/ring.h"
+
+#include <math.h>
+
+enum { BARRIER_BYTES = 512, MOST_STAGES = 24, RESERVED_BYTES = 1024 };
+
+static int spread(const bn_ring_settings *s) { return s->slices ? 3 : 1; }
+static int cluster_size(const bn_ring_settings *s) {
+  return s->split * s->share_rows * s->share_weights * spread(s) * BN_MAX(1, s->slices);
+}
+static int stage_bytes(const bn_ring_settings *s) { return (bn_ring_rows(s) + s->tile_n) * BN_BLOCK_BYTES; }
+
+static int exchange_bytes(const bn_ring_problem *problem, const bn_ring_settings *s) {
+  return s->split > 1 ? bn_ring_rows(s) * s->tile_n * 4 : 2 * problem->key_rows * BN_BLOCK_BYTES;
+}
+
+// Whether the feeding warpgroup hands its registers to the two that multiply.
+static bool reallocates(const bn_ring_settings *s) {
+  return s->groups * s->teams == 2 && s->resident == 1 && bn_ring_accumulators(s) * (1 + s->defers) >= 96;
+}
+
+static int thread_count(const bn_ring_settings *s) { return 128 * s->groups * s->teams + (reallocates(s) ? 128 : 32); }
+
+int bn_ring_registers(const bn_ring_settings *settings) {
+  int warps_a_quarter = BN_CEIL_DIV(thread_count(settings) / 32 * settings->resident, 4);
+  return reallocates(settings) ? 232 : BN_MIN(248, 512 / warps_a_quarter / 8 * 8);
+}
+
+static bn_dim row_tiles(const bn_ring_problem *problem, const bn_ring_settings *settings) {
+  return problem->sequence ? problem->sequences : bn_dim_ceil_div(problem->product.rows, bn_ring_rows(settings));
+}
+
+bn_dim bn_ring_tiles(const bn_ring_problem *problem, const bn_ring_settings *settings) {
+  int64_t across =
+      BN_CEIL_DIV(problem->product.columns->min, settings->tile_n) / settings->share_rows / spread(settings);
+  return bn_dim_times(bn_dim_ceil_div(row_tiles(problem, settings), settings->share_weights),
+                      across * cluster_size(settings));
+}
+
+// ---- What the copy engine can read
+
+static bool is_within(bn_dim dim, int64_t low, int64_t high) { return dim->min >= low && dim->max <= high; }
+
+static bool windows_fit(const bn_image *image, const bn_dim *taps) {
+  for (int i = 0; i < 2; i++) {
+    const bn_window *window = &image->window;
+    bn_dim last = bn_dim_sub(bn_dim_times(bn_dim_plus(image->results[i], -1), window->stride[i]), window->before[i]);
+    if (window->stride[i] > 8 || (taps[i]->max - 1) * window->dilation[i] > 255 ||
+        !is_within(window->before[i], -127, 128) ||
+        !is_within(bn_dim_sub(bn_dim_plus(last, 1), image->dims[1 + i]), -128, 127) || image->dims[1 + i]->min < 1)
+      return false;
+  }
+  return true;
+}
+
+static bool describe_image(const bn_product *product, bn_image *image) {
+  bn_dims *dims = product->rows->owner;
+  bn_dim zero = bn_dim_of(dims, 0), one = bn_dim_of(dims, 1);
+  const bn_axes *rows = &product->a_rows;
+  if (rows->rank > 3) return false;
+  *image = (bn_image){product->a->buffer, product->a->at.offset, .windows = product->is_conv || rows->rank > 1};
+  for (int axis = 0; axis < 3; axis++) {
+    int row_axis = axis - 3 + rows->rank;
+    image->dims[axis] = product->is_conv ? product->a->dims[axis] : row_axis < 0 ? one : rows->dims[row_axis];
+    image->strides[axis] = product->is_conv ? product->a->at.strides[axis]
+                           : row_axis < 0   ? zero
+                                            : rows->strides[row_axis];
+    if (image->dims[axis]->max > INT32_MAX / 2 || (image->dims[axis]->max > 1 && image->strides[axis]->max < 1))
+      return false;
+  }
+  image->dims[3] = product->depth, image->strides[3] = one;
+  const bn_node *node = product->group->node;
+  image->window = product->is_conv ? node->with.window : (bn_window){{1, 1}, {1, 1}, {zero, zero}, 1};
+  for (int i = 0; i < 2; i++) image->results[i] = product->is_conv ? node->dims[1 + i] : image->dims[1 + i];
+  return !image->windows || windows_fit(image, product->taps);
+}
+
+bool bn_describe_ring(const bn_cuda *cuda, const bn_group *group, bn_ring_problem *problem) {
+  *problem = (bn_ring_problem){0};
+  bn_product *product = &problem->product;
+  if (!cuda->has_wgmma || !bn_describe_product(cuda, group, product) || !product->b->packed ||
+      (product->chunk != 8 && !product->tf32) || !bn_dim_is(product->batches, 1) || !bn_rows_are_aligned(product) ||
+      !bn_dim_is_constant(product->depth) || product->depth->min < product->chunk ||
+      product->rows->max > INT32_MAX / 2 || product->taps[0]->min * product->taps[1]->min < 1 ||
+      !describe_image(product, &problem->image))
+    return false;
+  problem->tap_blocks = (int)BN_CEIL_DIV(product->depth->min, 8 * product->chunk);
+  problem->blocks = problem->tap_blocks * (int)(product->taps[0]->min * product->taps[1]->min);
+  problem->steps = (int)BN_MIN(4, BN_CEIL_DIV(product->depth->min, 2 * product->chunk));
+  return true;
+}
+
+// ---- Writing
+
+void bn_define_wgmma(bn_cuda_kernel *kernel, const char *name, bn_dtype type, int width, bn_wgmma_form form) {
+  bn_text *text = &kernel->body;
+  bool half = bn_is_half(type), held = form != BN_SHARED_OPERANDS;
+  const char *element = half ? bn_cuda_type(type) : "tf32";
+  int sums = width / 2;
+  bn_append(text, "#define %s(sums, a, b) asm volatile(\"", name);
+  bn_append(text, "wgmma.mma_async.sync.aligned.m64n%dk%d.f32.%s.%s {", width, half ? 16 : 8, element, element);
+  for (int i = 0; i < sums; i++) bn_append(text, "%s%%%d", i ? "," : "", i);
+  if (held)
+    bn_append(text, "}, {%%%d,%%%d,%%%d,%%%d}", sums + 1, sums + 2, sums + 3, sums + 4);
+  else
+    bn_append(text, "}, %%%d", sums + 1);
+  const char *transposes = !half ? "" : !held ? ", 0, 0" : form == BN_HELD_ROWS ? ", 0" : ", 1";
+  bn_append(text, ", %%%d, 1, 1, 1%s;\" : ", sums, transposes);
+  for (int i = 0; i < sums; i++) bn_append(text, "%s\"+f\"(sums[%d])", i ? "," : "", i);
+  bn_append(text, " : \"l\"(b), %s)\n", held ? "\"r\"(a[0]), \"r\"(a[1]), \"r\"(a[2]), \"r\"(a[3])" : "\"l\"(a)");
+}
+
+static void define_image(bn_cuda_kernel *kernel, const bn_ring_problem *problem, const bn_ring_settings *settings) {
+  bn_image image = problem->image;
+  image.box_rows = bn_ring_rows(settings) / settings->share_rows;
+  bn_cuda_define(kernel, "IMAGE", bn_cuda_image(kernel, &image));
+  bn_cuda_define_int(kernel, "WINDOWS", image.windows);
+  bn_cuda_define_int(kernel, "TAP_BLOCKS", problem->tap_blocks);
+  bn_cuda_define_dim(kernel, "ROW_TILES", row_tiles(problem, settings));
+  bn_cuda_define(kernel, "ROW_TILE_PITCH", problem->sequence ? bn_cuda_dim(kernel, problem->sequence) : "TILE_M");
+  if (image.windows) bn_define_window(kernel, &image.window, image.results, problem->product.taps);
+}
+
+void bn_write_ring(bn_cuda_kernel *kernel, const bn_ring_problem *problem, const bn_ring_settings *settings,
+                   bn_tile tile) {
+  const bn_product *product = &problem->product;
+  int cluster = cluster_size(settings), exchange = exchange_bytes(problem, settings);
+  int at_once = kernel->cuda->processors * settings->resident / cluster * cluster;
+  kernel->blocks = bn_ring_tiles(problem, settings);
+  if (settings->persistent) kernel->blocks = bn_dim_min(kernel->blocks, bn_dim_of(product->rows->owner, at_once));
+  kernel->threads = thread_count(settings);
+  kernel->shared = settings->stages * stage_bytes(settings) + exchange + BARRIER_BYTES;
+  const struct {
+    const char *name;
+    int64_t value;
+  } numbers[] = {{"TILE_M", bn_ring_rows(settings)},
+                 {"GROUPS", settings->groups},
+                 {"TEAMS", settings->teams},
+                 {"RESIDENT", settings->resident},
+                 {"PERSISTENT", settings->persistent},
+                 {"DEFERS", settings->defers},
+                 {"ATTENDS", problem->sequence != NULL},
+                 {"SPLIT", settings->split},
+                 {"SHARE_ROWS", settings->share_rows},
+                 {"SHARE_WEIGHTS", settings->share_weights},
+                 {"SLICES", BN_MAX(1, settings->slices)},
+                 {"SPREAD", spread(settings)},
+                 {"STAGES", settings->stages},
+                 {"EXCHANGE_BYTES", exchange},
+                 {"EXCHANGED_BYTES", settings->split > 1 ? exchange
+                                     : settings->slices  ? exchange * product->head_size / 64
+                                                         : 0},
+                 {"REALLOCATES", reallocates(settings)},
+                 {"REFILLS", settings->persistent || BN_CEIL_DIV(problem->blocks, settings->split) > settings->stages},
+                 {"BLOCKS", problem->blocks},
+                 {"STEPS", problem->steps}};
+  bn_cuda_include(kernel, bn_warp_template);
+  bn_cuda_include(kernel, bn_hopper_template);
+  for (int i = 0; i < BN_COUNT(numbers); i++) bn_cuda_define_int(kernel, numbers[i].name, numbers[i].value);
+  define_image(kernel, problem, settings);
+  bn_define_wgmma(kernel, "WGMMA", product->a->buffer->type, settings->tile_n, BN_SHARED_OPERANDS);
+  bn_pack_product_weights(kernel, product, tile.run, 8 * product->chunk);
+  tile.covered_rows = problem->sequence ? 0 : bn_ring_rows(settings) * settings->share_weights;
+  tile.tile_columns = tile.width = settings->tile_n;
+  tile.row_blocks = settings->row_blocks;
+  tile.parts = bn_ring_accumulators(settings) / tile.run / settings->split;
+  bn_write_tile(kernel, product, &tile);
+  bn_cuda_include(kernel, bn_ring_template);
+}
+
+// ---- Offering
+
+static double estimate(const bn_cuda *cuda, const bn_ring_problem *problem, const bn_ring_settings *settings,
+                       double finishing) {
+  const bn_product *product = &problem->product;
+  int cluster = cluster_size(settings), rows = bn_ring_rows(settings), columns = settings->tile_n;
+  double tiles = (double)bn_ring_tiles(problem, settings)->typical;
+  double processors = cluster > 2 ? cuda->processors * 10 / 11 / cluster * cluster : cuda->processors;
+  double turns = ceil(tiles / processors), blocks = ceil((double)problem->blocks / settings->split);
+  // Cycles for one block of the depth.
+  double multiplying = rows / 64.0 * problem->steps * fmax(columns / 2.0, 16 + columns / 4.0);
+  double filled_rows = fmin(rows, (double)product->rows->typical) * problem->steps / 4;
+  double fetched = (filled_rows / settings->share_rows + (double)columns / settings->share_weights) * BN_BLOCK_BYTES;
+  double copying = fmax(stage_bytes(settings) / 64.0, fetched * fmin(tiles, processors) / 6000);
+  double waiting = blocks * turns > settings->stages
+                       ? 1100.0 / settings->stages / (settings->persistent ? settings->resident : 1)
+                       : 0;
+  double block = fmax(fmax(multiplying, copying), waiting) + 0.1 * fmin(multiplying, copying);
+  if (settings->split > 1) finishing += 300 + exchange_bytes(problem, settings) / 32.0;
+  double both = blocks * block + finishing;
+  bool overlaps = settings->teams * settings->resident > 1 || settings->defers;
+  double cycles = both + (turns - 1) * (overlaps ? fmax(blocks * block, finishing) * 1.05 : both + 300);
+  return 1.2 + (fmax(cycles, bn_group_bytes(product->group) / 1700) + 0.1 * cycles + (cluster > 1) * 100) / 1750;
+}
+
+bn_tactic *bn_offer_ring(const bn_cuda *cuda, const bn_ring_problem *problem, bn_ring_settings settings,
+                         double finishing, bn_offers *offers) {
+  if (BN_CEIL_DIV(problem->product.columns->min, settings.tile_n) % settings.share_rows) return NULL;
+  int room = (cuda->shared_limit + RESERVED_BYTES) / settings.resident - RESERVED_BYTES - BARRIER_BYTES;
+  int blocks = BN_CEIL_DIV(problem->blocks, settings.split),
+      wanted = settings.persistent ? 8 : BN_MIN(blocks, MOST_STAGES);
+  settings.stages = BN_MIN(wanted, (room - exchange_bytes(problem, &settings)) / stage_bytes(&settings));
+  if (settings.stages < BN_MIN(wanted, 3)) return NULL;
+
+  bn_text name = {offers->arena};
+  bn_append(&name, "%s %dx%d g%d s%d", problem->sequence ? "qkv" : "wgmma", bn_ring_rows(&settings), settings.tile_n,
+            settings.groups, settings.stages);
+  const char *kind = settings.teams > 1 ? "ping-pong" : settings.defers ? "deferred" : "persistent";
+  if (settings.persistent) bn_append(&name, " %s x%d", kind, settings.resident);
+  if (settings.split > 1) bn_append(&name, " split %d", settings.split);
+  if (settings.share_rows > 1) bn_append(&name, " rows to %d", settings.share_rows);
+  if (settings.share_weights > 1) bn_append(&name, " weights to %d", settings.share_weights);
+  if (settings.slices) bn_append(&name, " spread %dx3", settings.slices);
+  return bn_cuda_offer(offers, &settings, sizeof settings, estimate(cuda, problem, &settings, finishing), "%s",
+                       name.chars);
+}

@@ -1,0 +1,43 @@
+// Products with packed weights on sm_90a, whatever then becomes of a tile. kernels/ring.cuh explains the settings.
+#pragma once
+
+#include "cuda/product.h"
+
+typedef struct {
+  int groups, row_blocks, teams, tile_n;
+  int resident;  // blocks that a multiprocessor holds at once
+  int persistent, defers;
+  int split, share_rows, share_weights;
+  int slices;  // 0 unless the blocks of a cluster divide a head of attention
+  int stages;
+} bn_ring_settings;
+
+typedef struct {
+  bn_product product;
+  bn_image image;
+  int tap_blocks, blocks, steps;  // blocks of the depth, and the products of 32 bytes in each
+  bn_dim sequence, sequences;     // for attention, where each tile begins at a sequence; else NULL
+  int key_rows;                   // that attention keeps in shared memory
+} bn_ring_problem;
+
+// False if the copy engine or the tensor cores cannot take the group.
+bool bn_describe_ring(const bn_cuda *cuda, const bn_group *group, bn_ring_problem *problem);
+
+static inline int bn_ring_rows(const bn_ring_settings *s) { return 64 * s->groups * s->row_blocks; }
+static inline int bn_ring_accumulators(const bn_ring_settings *s) { return s->row_blocks * s->tile_n / 2; }
+// What a multiplying thread may use.
+int bn_ring_registers(const bn_ring_settings *settings);
+// How many tiles there are, counting each part of a split one.
+bn_dim bn_ring_tiles(const bn_ring_problem *problem, const bn_ring_settings *settings);
+
+// Chooses the stages and adds the tactic, or gives NULL if it does not fit. `finishing` is the cycles that follow the
+// product of a tile.
+bn_tactic *bn_offer_ring(const bn_cuda *cuda, const bn_ring_problem *problem, bn_ring_settings settings,
+                         double finishing, bn_offers *offers);
+// Writes the kernel up to and including ring.cuh.
+void bn_write_ring(bn_cuda_kernel *kernel, const bn_ring_problem *problem, const bn_ring_settings *settings,
+                   bn_tile tile);
+
+typedef enum { BN_SHARED_OPERANDS, BN_HELD_ROWS, BN_HELD_ROWS_TRANSPOSED_COLUMNS } bn_wgmma_form;
+// Defines name(sums, a, b) as one wgmma that adds to the sums, `width` columns wide.
+void bn_define_wgmma(bn_cuda_kernel *kernel, const char *name, bn_dtype type, int width, bn_wgmma_form form);
