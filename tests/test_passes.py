@@ -67,6 +67,31 @@ def test_several_reductions_share_a_kernel(axis, device):
     assert groups(model, {"x": normal(3, 21, 24)}, device) == {"loop": 1}
 
 
+@pytest.mark.parametrize("side", [6, 70])
+def test_a_group_norm_between_convolutions_stays_channels_last(side, device):
+    nodes = [
+        node("Conv", "x w", "a"),
+        node("Reshape", "a grouped", "b"),
+        node("InstanceNormalization", "b scale shift", "c"),
+        node("Shape", "a", "shape"),
+        node("Reshape", "c shape", "d"),
+        node("Conv", "d w", "e"),
+        node("Transpose", "e", "y", perm=[0, 2, 3, 1]),
+    ]
+    weights = conv_weights("w", 32, 32, 1) | {
+        "grouped": integers(0, 4, -1),
+        "scale": normal(4),
+        "shift": normal(4, seed=1),
+    }
+    feeds = {"x": normal(2, 32, side, side)}
+    model = make_model(nodes, feeds, ["y"], weights)
+    engine = burnish.build(model, device=device, tune=False)
+    assert_close(engine.run(feeds), reference(model, feeds))
+    outputs = [layer["output"] for layer in engine.plan(feeds)["layers"]]
+    assert len(outputs) <= 8
+    assert not [output for output in outputs if output.endswith((f" {side}]", f" {8 * side * side}]"))]
+
+
 def test_a_very_long_row_is_folded_in_two_stages(device):
     model = make_model([node("ReduceMax", "x", "top"), node("Div", "x top", "y")], {"x": [300_001]}, ["y"])
     assert groups(model, {"x": -1 - normal(300_001) ** 2}, device) == {"loop": 3}

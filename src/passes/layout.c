@@ -110,10 +110,19 @@ static bn_node *sink_through_pad(bn_node *node, const layout *to) {
   return bn_pad(bn_permute(x, to->order), before, after, node->inputs[1]);
 }
 
-static bn_node *sink_through_reduce(bn_node *node, const layout *to) {
-  uint32_t axes = 0;
-  for (int i = 0; i < node->with.axis_count; i++) axes |= 1U << to->inverse[node->with.axis + i];
-  return bn_reduce(node->with.function, bn_permute(node->inputs[0], to->order), axes);
+// Where the axes lie apart in memory, as a group norm's do with channels last, a long outer run is shortened first.
+static bn_node *reduce_in_layout(bn_function function, bn_node *x, uint32_t axes, const layout *to) {
+  uint32_t stored = 0;
+  for (int axis = 0; axis < x->rank; axis++) {
+    if (axes >> axis & 1 && !bn_dim_is(x->dims[axis], 1)) stored |= 1U << to->inverse[axis];
+  }
+  x = bn_permute(x, to->order);
+  const uint32_t outer_run = stored & ~(stored + (stored & -stored));
+  if (outer_run != stored) {
+    bn_node *parts = bn_fold_in_parts(function, x, outer_run);
+    if (parts) x = parts;
+  }
+  return bn_reduce(function, x, stored);
 }
 
 // Only a gather that keeps each axis in its place, as resizing and reflecting do.
@@ -148,7 +157,8 @@ static bn_node *permute_rows_afterwards(bn_node *dot) {
     while (bn_dim_is(source->dims[source_row_axes - 1], 1)) source_row_axes--;
     if (view->with.axes[row_axes].from != --source_row_axes) return NULL;
   }
-  if (row_axes == view->rank) return NULL;
+  // A norm can store its rows in any order, and one with many row axes would leave attention no strided operands.
+  if (row_axes == view->rank || (row_axes > 2 && bn_past_reshape(source)->kind != BN_ATTENTION)) return NULL;
   bn_dim dims[BN_MAX_RANK];
   bn_view_axis axes[BN_MAX_RANK];
   for (int axis = 0; axis < source_row_axes; axis++) dims[axis] = source->dims[axis];
@@ -159,33 +169,60 @@ static bn_node *permute_rows_afterwards(bn_node *dot) {
   return bn_shaped_like(bn_view(product, row_axes + 1, axes, NULL), dot);
 }
 
-// Element-wise code on a product whose permuted rows have been flattened moves to before the flattening.
-static bn_node *sink_through_flattening(bn_node *node) {
-  for (int i = 0; i < node->input_count; i++) {
-    const bn_node *input = node->inputs[i];
-    layout to;
-    if (input->kind != BN_RESHAPE || !find_layout(input->inputs[0], &to) || !ends_product(input, EPILOGUE_STEPS))
-      continue;
-    bn_node *inputs[3];
-    for (int j = 0; j < node->input_count; j++)
-      inputs[j] = bn_permute(bn_shaped_like(node->inputs[j], input->inputs[0]), to.order);
-    return bn_shaped_like(bn_permute(bn_apply_like(node, inputs), to.inverse), node);
+// A shape that both `flat` and its input reshape to by merging axes alone. owners[i] is the axis of `flat` that
+// axis i is part of. Gives its rank, or 0 if there is none.
+static int common_shape(const bn_node *flat, bn_dim *dims, int *owners) {
+  const bn_node *source = flat->inputs[0];
+  bn_dim one = bn_int(flat->graph, 1), rest_of_source = one;
+  int rank = 0, next = 0;
+  for (int axis = 0; axis < flat->rank; axis++) {
+    for (bn_dim rest = flat->dims[axis]; rest != one; owners[rank++] = axis) {
+      while (rest_of_source == one && next < source->rank) rest_of_source = source->dims[next++];
+      bn_dim common = bn_dim_exact_div(rest, rest_of_source) ? rest_of_source : rest;
+      if (common == one || rank == BN_MAX_RANK || !(rest_of_source = bn_dim_exact_div(rest_of_source, common)))
+        return 0;
+      rest = bn_dim_exact_div(rest, common);
+      dims[rank] = common;
+    }
   }
-  return NULL;
+  return rank;
+}
+
+// A reshape that merges permuted axes is no view, so the work after it moves to a shape in which they are apart.
+static bn_node *sink_through_flattening(bn_node *node, bn_node *flat) {
+  bn_dim dims[BN_MAX_RANK];
+  int owners[BN_MAX_RANK];
+  layout to;
+  if (flat->kind != BN_RESHAPE || !find_layout(flat->inputs[0], &to)) return NULL;
+  const int rank = to.moves_last || ends_product(flat, EPILOGUE_STEPS) ? common_shape(flat, dims, owners) : 0;
+  bn_node *apart = rank ? bn_reshape(flat, rank, dims) : NULL, *inputs[3];
+  if (apart && apart->kind == BN_RESHAPE) apart = as_permutation(apart);
+  if (!apart || !find_layout(apart, &to)) return NULL;
+  uint32_t axes = 0;
+  for (int axis = 0; axis < rank; axis++) axes |= (bn_reduced_axes(node) >> owners[axis] & 1) << axis;
+  for (int i = 0; i < node->input_count; i++) {
+    inputs[i] = bn_permute(node->inputs[i] == flat ? apart : bn_reshape(node->inputs[i], rank, dims), to.order);
+  }
+  bn_node *sunk =
+      node->kind == BN_REDUCE ? reduce_in_layout(node->with.function, apart, axes, &to) : bn_apply_like(node, inputs);
+  return bn_shaped_like(bn_permute(sunk, to.inverse), node);
 }
 
 static bn_node *rule(bn_node *node, const bn_node *old, void *user) {
   (void)old, (void)user;
   if (bn_is_relayout(node)) return as_permutation(node);
   if (node->kind == BN_DOT) return permute_rows_afterwards(node);
-  bn_node *sunk = bn_is_elementwise(node) ? sink_through_flattening(node) : NULL;
-  if (sunk) return sunk;
+  bn_node *sunk = NULL;
+  for (int i = 0; (bn_is_elementwise(node) || node->kind == BN_REDUCE) && i < node->input_count; i++) {
+    if ((sunk = sink_through_flattening(node, node->inputs[i]))) return sunk;
+  }
   layout to;
   if (bn_is_elementwise(node) || node->kind == BN_CONCAT) {
     if (choose_layout(node, &to)) sunk = sink_through_many(node, &to);
   } else if (node->input_count && find_layout(node->inputs[0], &to)) {
     if (node->kind == BN_PAD) sunk = sink_through_pad(node, &to);
-    if (node->kind == BN_REDUCE) sunk = sink_through_reduce(node, &to);
+    if (node->kind == BN_REDUCE)
+      sunk = reduce_in_layout(node->with.function, node->inputs[0], bn_reduced_axes(node), &to);
     if (node->kind == BN_GATHER) sunk = sink_through_gather(node, &to);
   }
   return sunk ? bn_permute(sunk, to.inverse) : NULL;

@@ -18,6 +18,7 @@ static const struct {
     {"weights", bn_fold_weights, true},
     {"siblings", bn_merge_siblings, true},
     {"unused", bn_drop_unused_rows, true},
+    {"reductions", bn_split_reductions, true},
     {"products", bn_shape_products, true},
     {"precision", bn_lower_precision, false},
     {"fuse", NULL, false},

@@ -121,20 +121,33 @@ bool bn_restate(const bn_domain *domain, bn_position *position, const bn_node *n
   return true;
 }
 
-void bn_enter_view(const bn_domain *domain, bn_position *position, const bn_node *view) {
+bool bn_enter_view(const bn_domain *domain, bn_position *position, const bn_node *view, bn_split *split) {
+  // Neighbouring axes that repeat are taken as one, since nothing depends on how a position divides between them.
+  bn_view_axis axes[BN_MAX_RANK];
+  bn_dim dims[BN_MAX_RANK];
+  bn_node seen = {view->graph, .dims = dims};
+  for (const bn_view_axis *axis = view->with.axes; axis < view->with.axes + view->rank; axis++) {
+    if (axis->from < 0 && seen.rank && axes[seen.rank - 1].from < 0) {
+      dims[seen.rank - 1] = bn_dim_mul(dims[seen.rank - 1], axis->size);
+    } else {
+      axes[seen.rank] = *axis;
+      dims[seen.rank++] = axis->size;
+    }
+  }
+  if (!bn_restate(domain, position, &seen, split)) return false;
   const bn_node *source = view->inputs[0];
   bn_position entered = {source->rank};
   for (int axis = 0; axis < source->rank; axis++) {
     entered.shape[axis] = source->dims[axis];
     entered.coordinates[axis] = bn_affine_constant(domain, view->with.starts[axis]);
   }
-  for (int axis = 0; axis < view->rank; axis++) {
-    const bn_view_axis *along = &view->with.axes[axis];
-    if (along->from < 0) continue;
-    bn_affine_add(domain, &entered.coordinates[along->from], &position->coordinates[axis],
-                  bn_int(view->graph, along->step));
+  for (int axis = 0; axis < seen.rank; axis++) {
+    if (axes[axis].from < 0) continue;
+    bn_affine_add(domain, &entered.coordinates[axes[axis].from], &position->coordinates[axis],
+                  bn_int(view->graph, axes[axis].step));
   }
   *position = entered;
+  return true;
 }
 
 static void insert_axis(bn_walk *walk, int place, bn_dim extent, int axis_of_tensor, bn_dim step, bool reduced) {
@@ -190,9 +203,7 @@ bn_position bn_walk_position(const bn_walk *walk) {
 static bool follow_views(const bn_walk *walk, bn_affine *flat, bn_split *split) {
   bn_position position = bn_walk_position(walk);
   for (const bn_node *node = walk->node; bn_is_relayout(node); node = node->inputs[0]) {
-    if (node->kind == BN_RESHAPE) continue;
-    if (!bn_restate(&walk->domain, &position, node, split)) return false;
-    bn_enter_view(&walk->domain, &position, node);
+    if (node->kind == BN_VIEW && !bn_enter_view(&walk->domain, &position, node, split)) return false;
   }
   *flat = bn_flatten(walk->node->graph, &walk->domain, &position);
   return true;

@@ -47,7 +47,7 @@ uint32_t bn_affine_axes(int rank, const bn_affine *at);
 bn_affine bn_flatten(bn_graph *graph, const bn_domain *domain, const bn_position *position);
 // Restates the position in the shape of `node`. False, with a suggestion, where that is not affine.
 bool bn_restate(const bn_domain *domain, bn_position *position, const bn_node *node, bn_split *split);
-// From a position in the shape of a view to the one in its source.
-void bn_enter_view(const bn_domain *domain, bn_position *position, const bn_node *view);
+// Moves from an element of a view to that of its source, and can fail in the same way.
+bool bn_enter_view(const bn_domain *domain, bn_position *position, const bn_node *view, bn_split *split);
 // Describes `node` as a strided part of what its views and reshapes start from. False if it is not one.
 bool bn_locate(bn_node *node, bn_node **base, bn_affine *at);

@@ -26,7 +26,9 @@ typedef struct {
 typedef struct {
   bn_position position;
   int guard;
-  bn_node *entry;  // the first node behind the last change of position: the place to cut, if something does not fit
+  // The places to cut if a reduction does not fit: the first node behind the last pad, slice or permutation, so that
+  // a norm stays whole; or else the first behind the last broadcast, so that a statistic keeps its element-wise tail.
+  bn_node *entry, *statistic;
 } request;
 
 static int value_of(writer *w, bn_node *node, const request *from);
@@ -125,8 +127,9 @@ static int stop_at(writer *w, bn_node *node) {
   return 0;
 }
 
-// Cuts as near to the root as the position is unchanged, so that what is cut off keeps its element-wise tail.
-static int stop_near(writer *w, bn_node *node, const request *at) { return stop_at(w, at->entry ? at->entry : node); }
+static int stop_near(writer *w, bn_node *node, const request *at) {
+  return stop_at(w, at->entry ? at->entry : at->statistic ? at->statistic : node);
+}
 
 static bool split_axis(writer *w, bn_split split) { return w->again = bn_split_walk(&w->walk, split); }
 
@@ -237,6 +240,7 @@ static int value_of_reduce(writer *w, bn_node *node, request *at, const request 
                     length == bn_dim_product(&w->graph->dims, source->dims + first, end - first);
   if (!fits) return stop_near(w, node, from);
   w->reduced = folded;
+  at->entry = NULL;
   at->position.shape[first] = length;
   at->position.coordinates[first] = along;
   bn_instruction code;
@@ -258,15 +262,18 @@ static int value_of_product(writer *w, bn_node *node, const request *at, const b
 
 // For the primitives that care which axis is which.
 static int value_by_axes(writer *w, bn_node *node, const request *from) {
-  request at = {from->position, from->guard, node->inputs[0]};
+  const bool spreads = bn_spreads(node);
+  request at = {from->position, from->guard, spreads ? from->entry : node->inputs[0], spreads ? node->inputs[0] : NULL};
   bn_split split;
-  if (!bn_restate(&w->walk.domain, &at.position, node, &split)) return split_axis(w, split) ? 0 : stop_at(w, node);
+  if (!(node->kind == BN_VIEW ? bn_enter_view : bn_restate)(&w->walk.domain, &at.position, node, &split)) {
+    return split_axis(w, split) ? 0 : stop_at(w, node);
+  }
   switch (node->kind) {
     case BN_PAD: return value_of_pad(w, node, &at);
     case BN_CONCAT: return value_of_concat(w, node, &at);
     case BN_GATHER: return value_of_gather(w, node, &at);
     case BN_REDUCE: return value_of_reduce(w, node, &at, from);
-    default: bn_enter_view(&w->walk.domain, &at.position, node); return value_of(w, node->inputs[0], &at);
+    default: return value_of(w, node->inputs[0], &at);
   }
 }
 

@@ -10,6 +10,12 @@ enum {
   COSTLY = 1 << 20,
 };
 
+// Such as x - mean(x): it reads a tensor that has other readers anyway, and a few statistics.
+static bool adjusts_shared_tensor(const bn_node *node) {
+  return node->kind == BN_MAP && node->input_count == 2 && bn_spreads(node->inputs[1]) &&
+         (node->inputs[0]->uses > 1 || bn_past_reshape(node->inputs[0])->uses > 1);
+}
+
 void bn_rate_nodes(bn_fusion *fusion, const bn_nodes *live) {
   BN_EACH (each, *live) {
     const bn_node *node = *each;
@@ -21,6 +27,7 @@ void bn_rate_nodes(bn_fusion *fusion, const bn_nodes *live) {
       place->cost = BN_MIN(place->cost + input->cost, COSTLY);
       place->depth = BN_MAX(place->depth, input->depth + (node->with.operand_type != BURNISH_NO_TYPE));
     }
+    if (adjusts_shared_tensor(node)) place->cost = BN_MIN(place->cost, CHEAP);
     if (bn_is_folded(node)) place->cost = 0;
   }
 }
@@ -85,16 +92,12 @@ static bn_node *end_of_epilogue(const bn_fusion *fusion, const bn_node *reduce) 
   return node;
 }
 
-static bool spreads(const bn_node *node) {
-  return node->kind == BN_VIEW && node->count->typical > node->inputs[0]->count->typical;
-}
-
 // Passes what an input carries on to its user. Gives a node to put into memory if the two cannot share a group.
 static bn_node *absorb(bn_fusion *fusion, const bn_node *user, bn_node *input, bn_node **carrier) {
   bn_placement *place = &fusion->of[user->id];
   const bn_placement *from = &fusion->of[input->id];
   const int steps_allowed = CHEAP_TO_SPREAD * (bn_is_float(input->type) ? 1 : 4);
-  if (spreads(user) && !from->folds && from->steps > steps_allowed) return input;
+  if (bn_spreads(user) && !from->folds && from->steps > steps_allowed) return input;
   place->steps = BN_MIN(place->steps + from->steps, COSTLY);
   if (!from->anchor && !from->folds) return NULL;
   if (from->anchor && user->kind == BN_REDUCE) return end_of_epilogue(fusion, user);
@@ -127,12 +130,18 @@ static bn_node *find_conflict(bn_fusion *fusion, const bn_nodes *region) {
   return NULL;
 }
 
+// An epilogue can reorder a product's rows as it stores them.
+static bool is_free_to_store(const bn_fusion *fusion, const bn_node *view) {
+  return fusion->of[view->id].anchor && bn_is_permutation(view) &&
+         view->with.axes[view->rank - 1].from == view->inputs[0]->rank - 1;
+}
+
 bn_nodes bn_settle_region(bn_fusion *fusion, bn_arena *arena, bn_node *root) {
   for (;;) {
     const bn_nodes region = explore(fusion, arena, root);
     bn_node *conflict = find_conflict(fusion, &region);
     if (!conflict) return region;
-    while (bn_is_relayout(conflict)) conflict = conflict->inputs[0];
+    while (bn_is_relayout(conflict) && !is_free_to_store(fusion, conflict)) conflict = conflict->inputs[0];
     BN_ASSERT(!fusion->of[conflict->id].in_memory);
     fusion->of[conflict->id].in_memory = true;
   }

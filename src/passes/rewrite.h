@@ -17,6 +17,13 @@ static inline bool bn_is_product(const bn_node *node) { return node->kind == BN_
 static inline bool bn_works_on_lines(const bn_node *node) {
   return node->kind == BN_SCAN || node->kind == BN_SORT || node->kind == BN_SCATTER;
 }
+// A broadcast, or windows that overlap.
+static inline bool bn_spreads(const bn_node *node) {
+  return node->kind == BN_VIEW && node->count->typical > node->inputs[0]->count->typical;
+}
+static inline uint32_t bn_reduced_axes(const bn_node *node) {
+  return ((1U << node->with.axis_count) - 1) << node->with.axis;
+}
 static inline bn_node *bn_past_reshape(bn_node *node) { return node->kind == BN_RESHAPE ? node->inputs[0] : node; }
 static inline bn_dim bn_last_dim(const bn_node *node) { return node->dims[node->rank - 1]; }
 static inline bn_node *bn_shaped_like(bn_node *x, const bn_node *like) { return bn_reshape(x, like->rank, like->dims); }
@@ -24,6 +31,9 @@ static inline bn_node *bn_shaped_like(bn_node *x, const bn_node *like) { return 
 bn_node *bn_base_of(bn_node *node);
 // The map or cast that `node` is, of inputs that may have another shape.
 bn_node *bn_apply_like(const bn_node *node, bn_node *const *inputs);
+// A few very long rows or columns would leave most of the device idle. For those, this folds short parts of a run of
+// axes, and leaves the parts along its first axis. Otherwise it gives NULL.
+bn_node *bn_fold_in_parts(bn_function function, bn_node *x, uint32_t run);
 // A scalar of the type of `like`.
 bn_node *bn_number(const bn_node *like, double value);
 // The other operand of a two-operand map if one is a uniform constant, which goes to `value`; else NULL.
@@ -31,4 +41,4 @@ bn_node *bn_beside_number(const bn_node *node, double *value);
 
 typedef void bn_pass(bn_graph *graph, const bn_pass_settings *settings);
 bn_pass bn_widen_halves, bn_simplify, bn_recognize_attention, bn_sink_permutations, bn_fold_weights, bn_merge_siblings,
-    bn_drop_unused_rows, bn_shape_products, bn_lower_precision;
+    bn_drop_unused_rows, bn_split_reductions, bn_shape_products, bn_lower_precision;

@@ -4,7 +4,7 @@
 
 #include "passes/rewrite.h"
 
-enum { MAX_CHECKED_MASK = 1 << 16, LONG_REDUCTION = 1 << 15, FEW_ROWS = 128, PARTIAL_LENGTH = 1 << 11 };
+enum { MAX_CHECKED_MASK = 1 << 16 };
 
 static bn_node *simplified(bn_node *node);
 
@@ -107,28 +107,9 @@ static bn_node *compute_before_broadcast(bn_node *node) {
   return bn_broadcast(simplified(bn_apply_like(node, layers)), node->rank, node->dims);
 }
 
-// A few very long rows would leave most of the device idle, so they are folded in two stages.
-static bn_node *split_long_reduction(bn_node *node) {
-  if (node->kind != BN_REDUCE || node->count->typical >= FEW_ROWS || bn_is_half(node->type)) return NULL;
-  bn_node *x = node->inputs[0];
-  bn_graph *graph = node->graph;
-  const int axis = node->with.axis, end = axis + node->with.axis_count;
-  bn_dim length = bn_dim_product(&graph->dims, x->dims + axis, end - axis), part = bn_int(graph, PARTIAL_LENGTH);
-  bn_dim outer = bn_dim_product(&graph->dims, x->dims, axis), zero = bn_int(graph, 0);
-  bn_dim inner = bn_dim_product(&graph->dims, x->dims + end, x->rank - end);
-  if (length->typical <= 2 * LONG_REDUCTION) return NULL;
-  bn_dim parts = bn_dim_ceil_div(length, PARTIAL_LENGTH), missing = bn_dim_sub(bn_dim_mul(parts, part), length);
-  const bn_instruction identity = bn_identity(node->with.function, BURNISH_FLOAT64);
-  if (!bn_is_float(node->type) && isinf(identity.real)) return NULL;
-  x = bn_pad(bn_reshape(x, 3, (bn_dim[]){outer, length, inner}), (bn_dim[]){zero, zero, zero},
-             (bn_dim[]){zero, missing, zero}, bn_number(x, identity.real));
-  x = bn_reduce(node->with.function, bn_reshape(x, 4, (bn_dim[]){outer, parts, part, inner}), 1U << 2);
-  return bn_shaped_like(bn_reduce(node->with.function, x, 1U << 1), node);
-}
-
 static bn_node *simplified(bn_node *node) {
-  static bn_node *(*const rules[])(bn_node *) = {drop_neutral_operand, decide_logic,           compute_before_broadcast,
-                                                 expand_power,         multiply_by_reciprocal, split_long_reduction};
+  static bn_node *(*const rules[])(bn_node *) = {drop_neutral_operand, decide_logic, compute_before_broadcast,
+                                                 expand_power, multiply_by_reciprocal};
   for (int i = 0; i < BN_COUNT(rules); i++) {
     bn_node *replacement = rules[i](node);
     if (replacement) return replacement;

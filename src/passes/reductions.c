@@ -1,0 +1,39 @@
+// Folds very long reductions in two stages.
+#include <math.h>
+
+#include "passes/rewrite.h"
+
+// A worker folds a row, or a strip of neighbouring columns.
+enum { STRIP = 32, FEW_WORKERS = 128, MUCH_WORK = 1 << 16, PART_WORK = 1 << 11 };
+
+bn_node *bn_fold_in_parts(bn_function function, bn_node *x, uint32_t run) {
+  bn_graph *graph = x->graph;
+  const int first = __builtin_ctz(run), end = first + __builtin_popcount(run);
+  bn_dim outer = bn_dim_product(&graph->dims, x->dims, first), zero = bn_int(graph, 0), dims[BN_MAX_RANK];
+  bn_dim length = bn_dim_product(&graph->dims, x->dims + first, end - first);
+  bn_dim inner = bn_dim_product(&graph->dims, x->dims + end, x->rank - end);
+  const int64_t strip = BN_MAX(BN_MIN(inner->typical, STRIP), 1), size = PART_WORK >> (63 - __builtin_clzll(strip));
+  const double identity = bn_identity(function, BURNISH_FLOAT64).real;
+  if (outer->typical * BN_CEIL_DIV(inner->typical, strip) >= FEW_WORKERS || length->typical <= MUCH_WORK / strip)
+    return NULL;
+  if (bn_is_half(x->type) || (!bn_is_float(x->type) && isinf(identity))) return NULL;
+  bn_dim parts = bn_dim_ceil_div(length, size), missing = bn_dim_sub(bn_dim_times(parts, size), length);
+  bn_node *lines = bn_pad(bn_reshape(x, 3, (bn_dim[]){outer, length, inner}), (bn_dim[]){zero, zero, zero},
+                          (bn_dim[]){zero, missing, zero}, bn_number(x, identity));
+  lines = bn_reduce(function, bn_reshape(lines, 4, (bn_dim[]){outer, parts, bn_int(graph, size), inner}), 1U << 2);
+  for (int axis = 0; axis < x->rank; axis++)
+    dims[axis] = axis == first ? parts : run >> axis & 1 ? bn_int(graph, 1) : x->dims[axis];
+  return bn_reshape(lines, x->rank, dims);
+}
+
+static bn_node *rule(bn_node *node, const bn_node *old, void *user) {
+  (void)old, (void)user;
+  bn_node *parts =
+      node->kind == BN_REDUCE ? bn_fold_in_parts(node->with.function, node->inputs[0], bn_reduced_axes(node)) : NULL;
+  return parts ? bn_reduce(node->with.function, parts, bn_reduced_axes(node)) : NULL;
+}
+
+void bn_split_reductions(bn_graph *graph, const bn_pass_settings *settings) {
+  (void)settings;
+  bn_rewrite(graph, rule, NULL);
+}
