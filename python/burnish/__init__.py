@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import _core
 from .builder import Builder, build
@@ -49,8 +49,19 @@ include_dir = str(Path(__file__).parent / "include")  # holds burnish.h
 library_dir = str(Path(__file__).parent / "lib")  # holds libburnish.so
 
 
+_FOR_PYTORCH = """
+    CompiledModule Declined Device DeviceType EngineCapability EngineModule Input TensorFormat compile
+    convert_method_to_trt_engine dtype load memory_format register_converter save
+""".split()
+
+if TYPE_CHECKING:
+    from .torch import *  # noqa: F403
+
+
 def __getattr__(name: str) -> Any:
     """What needs another package is imported on first use."""
-    if name == "onnx_backend":
+    if name in ("onnx_backend", "dynamo", "ts"):
         return importlib.import_module(f"{__name__}.{name}")
+    if name in _FOR_PYTORCH:
+        return getattr(importlib.import_module(f"{__name__}.torch"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from . import _core, tensors
 from .engine import Engine
@@ -31,8 +34,10 @@ class Builder:
     def __init__(self) -> None:
         self._handle = _core.Builder()
 
-    def add_input(self, name: str, dtype: str, shape: Sequence[int | str | None]) -> None:
-        """`dtype` is NumPy's name. A size that varies is None, or a name that it shares with equal sizes."""
+    def add_input(self, name: str, dtype: Any, shape: Sequence[int | str | None]) -> None:
+        """`dtype` is a NumPy type or its name. A size that varies is None, or a name shared by equal sizes."""
+        with contextlib.suppress(TypeError):  # NumPy alone does not know bfloat16
+            dtype = np.dtype(dtype).name
         if str(dtype) not in tensors.NUMBERS:
             raise UnsupportedError(f"input '{name}' has the type {dtype}, which Burnish does not take")
         if len(shape) > tensors.MAX_RANK:

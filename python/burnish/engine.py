@@ -143,14 +143,17 @@ class Engine:
         stream: int,
         wait: bool,
         profiler: Callable[[list[LayerTime]], object] | None = None,
+        queue: int | None = None,
     ) -> list[Any]:
-        context = self._take(stream)
+        """`queue` picks the idle contexts to use, if not the stream's."""
+        queue = stream if queue is None else queue
+        context = self._take(queue)
         try:
             if profiler is None:
                 return context.run(values, view_of, allocate, stream, wait)
             results, layers = context.profile(values, view_of, allocate, stream, wait)
         finally:
-            self._idle[stream].append(context)
+            self._idle[queue].append(context)
         profiler([LayerTime(*layer[1:]) for layer in layers])
         return results
 

@@ -1,13 +1,7 @@
 // Each kind of bad input through burnish.h alone, where the sanitizers also see any leak or stray access.
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stddef.h>
 #include <stdlib.h>
-#include <string.h>
 
-#include <cmocka.h>
-
-#include "burnish.h"
+#include "support.h"
 
 // An ONNX model of operator set 13: y = Relu(x), for x of float32[2].
 static const char relu_model[] =
@@ -15,18 +9,6 @@ static const char relu_model[] =
     "\x5a\x0f\x0a\x01x\x12\x0a\x0a\x08\x08\x01\x12\x04\x0a\x02\x08\x02"
     "\x62\x0f\x0a\x01y\x12\x0a\x0a\x08\x08\x01\x12\x04\x0a\x02\x08\x02";
 enum { RELU_MODEL_SIZE = sizeof relu_model - 1 };
-
-static void expect_success(burnish_status status) {
-  if (status) fail_msg("%s", burnish_status_message(status));
-}
-
-static void expect_failure(burnish_status status, burnish_code code, const char *cause) {
-  if (burnish_status_code(status) != code || !strstr(burnish_status_message(status), cause)) {
-    fail_msg("expected code %d and '%s', got %d: %s", code, cause, burnish_status_code(status),
-             burnish_status_message(status));
-  }
-  burnish_status_free(status);
-}
 
 static burnish_status build(const char *path, const void *data, size_t size, burnish_engine **engine) {
   burnish_builder *builder;

@@ -1,0 +1,187 @@
+"""From a program to its engines and the graph that joins them."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from ..errors import FileError, ModelError, UnsupportedError
+from . import graphs
+from .cache import build_engine
+from .network import inverse, number_dtype
+from .partition import Report, divide, find_unsupported
+from .program import Program, origin_of
+from .runtime import EngineModule
+from .settings import Settings, log
+from .translation import Translation, is_number, is_size
+
+aten = torch.ops.aten
+
+
+@dataclass
+class Lowered:
+    steps: list[Any]  # takes the kept weights, then the program's inputs
+    engines: list[EngineModule]
+    kept: dict[str, torch.Tensor]  # the weights that PyTorch's parts read
+    report: Report
+
+
+def _translate(program: Program, parts: list[list[Node]]) -> list[Translation]:
+    """Gives each part the outputs that are read outside it. A number that is read there is worked out again."""
+    translations = [Translation(program, part) for part in parts]
+    owners = {node: translation for part, translation in zip(parts, translations, strict=True) for node in part}
+    readers = [node for node in program.module.graph.nodes if node not in owners and not is_number(node)]
+    wanted = [each for node in readers for each in node.all_input_nodes]
+    wanted += [node for translation in translations for node in translation.feeds]
+    needed: set[Node] = set()
+    while wanted:
+        node = wanted.pop()
+        if node not in needed and is_number(node):
+            wanted += node.all_input_nodes
+        needed.add(node)
+    for node, translation in owners.items():
+        if node in needed and not is_number(node):
+            translation.add_output(node, f"output{len(translation.results)}")
+    return [translation for translation in translations if translation.results]
+
+
+class _Joiner:
+    """Writes the graph that calls the engines and whatever is left."""
+
+    def __init__(self, program: Program, translations: list[Translation]) -> None:
+        self.program, self.translations, self.graph = program, translations, Graph()
+        self.makers = {node: each for each in translations for node in each.results}
+        self.copies = {node: self.graph.placeholder(node.name) for node in [*program.weights, *program.inputs]}
+        in_engines = {user for each in translations for user in each.nodes}
+        effects = [
+            n
+            for n in program.module.graph.nodes
+            if n.op == "call_function" and n not in in_engines and not is_number(n)
+        ]
+        self._emit([*effects, *program.module.graph.output_node().all_input_nodes])
+        for target, value in program.writes:
+            self.call(aten.copy_.default, self.copies[target], self.copies[value])
+        self.graph.output([self.copies[x] if isinstance(x, Node) else x for x in program.outputs])
+        self.kept = dict(weight for node, weight in program.weights.items() if self.copies[node].users)
+        for node in program.weights:
+            if not self.copies[node].users:
+                self.graph.erase_node(self.copies[node])
+
+    def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        return self.graph.call_function(target, args, kwargs)
+
+    def _emit(self, nodes: Iterable[Node]) -> None:
+        """Each in turn, after what it reads. Random operators thus keep their order."""
+        stack = list(nodes)[::-1]
+        while stack:
+            node, maker = stack[-1], self.makers.get(stack[-1])
+            missing = [each for each in (maker.feeds if maker else node.all_input_nodes) if each not in self.copies]
+            if node in self.copies:
+                stack.pop()
+            elif missing:
+                stack += missing[::-1]
+            elif maker:
+                self._call_engine(maker)
+            else:
+                copy = self.copies[node] = self.graph.node_copy(node, self.copies.__getitem__)
+                if copy.target in (aten.view.default, aten._unsafe_view.default):  # strides may differ from the trace
+                    copy.target = aten.reshape.default
+
+    def _feed(self, translation: Translation, node: Node) -> Node:
+        value, example, device = self.copies[node], node.meta["val"], self.program.device
+        if is_number(node) and is_size(node):
+            return self.call(aten.empty.memory_format, [value, 0], dtype=torch.uint8, device=device)
+        if is_number(node):
+            return self.call(aten.scalar_tensor.default, value, dtype=number_dtype(example), device=device)
+        if order := translation.orders[node]:
+            value = self.call(aten.permute.default, value, order)
+        return value if example.device == device else self.call(aten._to_copy.default, value, device=device)
+
+    def _call_engine(self, translation: Translation) -> None:
+        feeds = tuple(self._feed(translation, node) for node in translation.feeds)
+        results = self.graph.create_node("call_module", str(self.translations.index(translation)), feeds, name="engine")
+        for index, node in enumerate(translation.results):
+            value = self.call(operator.getitem, results, index) if len(translation.results) > 1 else results
+            if order := translation.orders[node]:
+                value = self.call(aten.permute.default, value, inverse(order))
+            if node.meta["val"].device != self.program.device:
+                value = self.call(aten._to_copy.default, value, device=node.meta["val"].device)
+            self.copies[node] = value
+
+
+def require_full(report: Report) -> None:
+    if report.left:
+        raise UnsupportedError(f"the whole model has to compile, but {report}")
+
+
+def _show(report: Report, destination: Any) -> None:
+    if not isinstance(destination, str | os.PathLike):
+        print(report)
+        return
+    try:
+        with open(destination, "x", encoding="utf-8") as file:
+            print(report, file=file)
+    except OSError as error:
+        raise FileError(f"cannot write the dryrun report to '{os.fspath(destination)}': {error.strerror}") from error
+
+
+def _blame(error: Exception, translation: Translation) -> dict[Node, str]:
+    """The calls that the library names in a refusal, with any others that use the same operator."""
+    message = str(error)
+    named = [op for op in translation.net.operators if f"'{op.origin}'" in message]
+    lacking = {op.type for op in named if f"{op.type} (node" in message}
+    origins = {op.origin for op in [*named, *(op for op in translation.net.operators if op.type in lacking)]}
+    blamed = [node for node in translation.nodes if origin_of(node) in origins and node.target is not operator.getitem]
+    return dict.fromkeys(blamed, message)
+
+
+def lower(program: Program, settings: Settings, device: torch.device) -> Lowered:
+    unsupported = find_unsupported(program, settings)
+    built: dict[tuple[Any, ...], EngineModule] = {}
+    while True:
+        parts, report = divide(program, unsupported, settings)
+        if settings.dryrun:
+            _show(report, settings.dryrun)
+            parts = []
+        elif settings.require_full_compilation:
+            require_full(report)
+        translations, engines = _translate(program, parts), []
+        try:
+            for translation in translations:
+                key = (*translation.nodes, *translation.results)
+                if key not in built:
+                    engine = build_engine(translation.net, translation.shape_profiles(), settings, device)
+                    built[key] = EngineModule(engine, weight_names=list(translation.net.weights))
+                engines.append(built[key])
+            break
+        except (UnsupportedError, ModelError) as error:
+            blamed = _blame(error, translation)
+            if not blamed or settings.pass_through_build_failures:
+                raise
+            unsupported.update(blamed)
+    if report.left and not settings.dryrun:
+        log.warning("%s; dryrun=True says which and why", report.summary())
+    joiner = _Joiner(program, translations)
+    return Lowered(graphs.encode(joiner.graph, program.module), engines, joiner.kept, report)
+
+
+def lower_whole(program: Program, settings: Settings, device: torch.device) -> bytes:
+    """One serialized engine with the program's own inputs and outputs, all row-major."""
+    if program.writes or not all(isinstance(output, Node) for output in program.outputs):
+        raise UnsupportedError("an engine alone cannot change a buffer or an input, nor return a Python value")
+    unsupported = find_unsupported(program, settings)
+    if unsupported:
+        raise UnsupportedError(
+            "the whole model has to compile, but "
+            + "; ".join(f"{node.target} at {origin_of(node)}: {why}" for node, why in unsupported.items())
+        )
+    translation = Translation(program, [n for n in program.module.graph.nodes if n.op == "call_function"], False)
+    for index, node in enumerate(program.outputs):
+        translation.add_output(node, f"output{index}")
+    return build_engine(translation.net, translation.shape_profiles(), settings, device).serialize()
