@@ -113,6 +113,7 @@ def test_inspect():
     text = command("inspect", "model.onnx", "--shapes", "x:1..2..8x4").stdout
     assert "x: float32[batch, 4]" in text and "batch 1..2..8" in text
     assert all(layer["name"] in text for layer in described["plans"][0]["layers"])
+    onnx.save(make_model([node("Neg", "x", "y")], {"x": [2, "length"]}, ["y"]), "model.onnx")
     assert "--shapes" in command("inspect", "model.onnx").stdout
 
 

@@ -200,7 +200,10 @@ def _describe_input(name: str, node: Node, argument: Any, device: torch.device) 
     if isinstance(argument, ConstantArgument):
         return {"name": name, "value": argument.value}
     value = node.meta["val"]
-    described: dict[str, Any] = {"name": name, "shape": [signatures.encode(_expression(size)) for size in _sizes(value)]}
+    described: dict[str, Any] = {
+        "name": name,
+        "shape": [signatures.encode(_expression(size)) for size in _sizes(value)],
+    }
     if isinstance(value, torch.Tensor):
         described.update(dtype=value.dtype, **({} if value.device == device else {"device": str(value.device)}))
     return described
