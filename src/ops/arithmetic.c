@@ -47,7 +47,7 @@ static void sign(bn_call *call) {
 }
 
 static void modulo(bn_call *call) {
-  bool truncates = bn_int_attribute(call, "fmod", 0);
+  bool truncates = bn_flag_attribute(call, "fmod", false);
   call->out[0] = truncates ? bn_map(BN_REM_FN, call->in) : bn_modulo(call->in[0], call->in[1]);
 }
 
@@ -93,7 +93,7 @@ static void is_nan(bn_call *call) { call->out[0] = bn_differs(call->in[0], call-
 
 static void is_infinite(bn_call *call) {
   bn_node *x = call->in[0];
-  bool low = bn_int_attribute(call, "detect_negative", 1), high = bn_int_attribute(call, "detect_positive", 1);
+  bool low = bn_flag_attribute(call, "detect_negative", true), high = bn_flag_attribute(call, "detect_positive", true);
   call->out[0] = bn_equal(low && high ? bn_abs(x) : x, bn_like(x, high ? INFINITY : low ? -INFINITY : NAN));
 }
 

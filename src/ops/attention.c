@@ -100,7 +100,7 @@ static void onnx_attention(bn_call *call) {
     offset = bn_sub(by_batch(in[6]), bn_dim_scalar(call->graph, a.q->dims[2]));
   }
   allow_window(&a, offset, back,
-               bn_int_attribute(call, "is_causal", 0) ? 0 : bn_int_attribute(call, "right_window_size", -1));
+               bn_flag_attribute(call, "is_causal", false) ? 0 : bn_int_attribute(call, "right_window_size", -1));
   a.may_be_empty = mask || in[6] || back >= 0;
   bn_node *y = bn_cast(attend(call, &a), a.q->type);
   int64_t stage = bn_int_attribute(call, "qk_matmul_output_mode", 0);
@@ -139,7 +139,7 @@ static bn_node *rotate_at(bn_node *x, bn_node *cosines, bn_node *sines, bn_node 
 }
 
 static void finish_rotary(bn_call *call, bn_node *x, bn_node *cosines, bn_node *sines, bn_node *positions) {
-  bn_node *y = rotate_at(x, cosines, sines, positions, bn_int_attribute(call, "interleaved", 0));
+  bn_node *y = rotate_at(x, cosines, sines, positions, bn_flag_attribute(call, "interleaved", false));
   int64_t size = bn_size_attribute(call, "rotary_embedding_dim", 0, 0);
   bn_require_size(bn_dim_times(cosines->dims[cosines->rank - 1], 2), size ? bn_int(call->graph, size) : x->dims[3],
                   "twice the last size of the cosines");
@@ -187,7 +187,7 @@ static void finish_padded(bn_call *call, attention *a, bn_node *mask, bn_node *b
   bn_node *fill = bn_real(call->graph, BURNISH_FLOAT32, bn_real_attribute(call, "mask_filter_value", -10000));
   if (kept) add_bias(a, bn_select(kept, bn_like(fill, 0), fill));
   add_bias(a, bias);
-  if (bn_int_attribute(call, "unidirectional", 0)) allow_window(a, past_length, -1, 0);
+  if (bn_flag_attribute(call, "unidirectional", false)) allow_window(a, past_length, -1, 0);
   call->out[0] = join_heads(attend(call, a));
 }
 
@@ -255,8 +255,8 @@ static void group_query_attention(bn_call *call) {
   bn_node *lengths = bn_plus(by_batch(in[5]), 1);
   bn_node *starts = bn_max(bn_sub(lengths, bn_size_like(lengths, count)), bn_like(lengths, 0));
   bn_node *positions = in[9] ? in[9] : bn_add(bn_merge_axes(starts, 1, 4), bn_iota(call->graph, count));
-  for (int i = 0; i < 2 && bn_int_attribute(call, "do_rotary", 0); i++)
-    parts[i] = rotate_at(parts[i], in[7], in[8], positions, bn_int_attribute(call, "rotary_interleaved", 0));
+  for (int i = 0; i < 2 && bn_flag_attribute(call, "do_rotary", false); i++)
+    parts[i] = rotate_at(parts[i], in[7], in[8], positions, bn_flag_attribute(call, "rotary_interleaved", false));
   call->out[1] = extend_cache(in[3], parts[1], total, starts);
   call->out[2] = extend_cache(in[4], parts[2], total, starts);
   attention a = {parts[0], bn_piece(call->out[1], 2, 0, total), bn_piece(call->out[2], 2, 0, total)};

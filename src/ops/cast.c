@@ -3,7 +3,7 @@
 
 static void convert(bn_call *call, bn_dtype type) {
   bn_rounding rounding = bn_choice_attribute(call, "round_mode", "up down nearest");
-  bool saturate = bn_int_attribute(call, "saturate", 1);
+  bool saturate = bn_flag_attribute(call, "saturate", true);
   call->out[0] =
       call->format ? bn_round_to_format(call->format, call->in[0], saturate, rounding) : bn_cast(call->in[0], type);
 }

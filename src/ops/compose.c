@@ -99,6 +99,7 @@ const char *bn_format_dim(bn_dim size) {
 }
 
 bn_dim bn_extent(const bn_node *x, int first, int end) {
+  BN_ASSERT(first >= 0 && first <= end && end <= x->rank);
   return bn_dim_product(&x->graph->dims, x->dims + first, end - first);
 }
 
@@ -131,6 +132,7 @@ bn_node *bn_drop_axes(bn_node *x, uint32_t axes) {
 }
 
 bn_node *bn_insert_axes(bn_node *x, uint32_t axes) {
+  BN_ASSERT((uint64_t)axes >> (x->rank + __builtin_popcount(axes)) == 0);
   bn_shape shape = {0};
   for (int i = 0, next = 0; i < x->rank + __builtin_popcount(axes); i++)
     bn_push_dim(&shape, axes >> i & 1 ? bn_int(x->graph, 1) : x->dims[next++]);
@@ -138,6 +140,7 @@ bn_node *bn_insert_axes(bn_node *x, uint32_t axes) {
 }
 
 bn_node *bn_move_axis(bn_node *x, int from, int to) {
+  BN_ASSERT(from >= 0 && from < x->rank && to >= 0 && to < x->rank);
   int order[BN_MAX_RANK];
   for (int i = 0, next = 0; i < x->rank; i++) {
     next += next == from;

@@ -144,7 +144,7 @@ static void causal_conv(bn_call *call) {
   if (past) bn_require_size(past->dims[2], kept, "the length of the past state");
   bn_node *all = past ? bn_join(past, x, 2) : bn_pad_axis(x, 2, kept, zero, NULL);
   bn_slides slides = {1, .axes = {{kernel, 1, 1, zero, zero, x->dims[2]}}};
-  bn_node *y = add_bias(call, convolve(all, weights, &slides, bn_dim_fix(x->dims[1])));
+  bn_node *y = add_bias(call, convolve(all, weights, &slides, bn_dim_fix(weights->dims[0])));
   if (bn_choice_attribute(call, "activation", "none silu swish")) y = bn_activate(&bn_activations[BN_SWISH], y);
   call->out[0] = y;
   call->out[1] = bn_slice(all, 2, x->dims[2], kept, 1);

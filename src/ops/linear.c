@@ -44,8 +44,8 @@ static bn_node *scaled(bn_node *x, double factor) {
 
 static bn_node *transposed_product(const bn_call *call) {
   bn_node *a = call->in[0], *b = call->in[1];
-  if (bn_int_attribute(call, "transA", 0) && a->rank > 1) a = bn_transpose(a);
-  if (bn_int_attribute(call, "transB", 0) && b->rank > 1) b = bn_transpose(b);
+  if (bn_flag_attribute(call, "transA", false) && a->rank > 1) a = bn_transpose(a);
+  if (bn_flag_attribute(call, "transB", false) && b->rank > 1) b = bn_transpose(b);
   return scaled(bn_matmul(a, b), bn_real_attribute(call, "alpha", 1));
 }
 
@@ -60,7 +60,7 @@ static void gemm(bn_call *call) {
 static void fused_matmul(bn_call *call) {
   static const char *const moves[] = {"transBatchA", "transBatchB"};
   for (int i = 0; i < 2; i++) {
-    if (!bn_int_attribute(call, moves[i], 0)) continue;
+    if (!bn_flag_attribute(call, moves[i], false)) continue;
     bn_require_rank(call, i, 3, BN_MAX_RANK);
     call->in[i] = bn_move_axis(call->in[i], 0, call->in[i]->rank - 2);
   }

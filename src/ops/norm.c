@@ -95,7 +95,7 @@ static void batch_norm_training(bn_call *call, bn_node *x) {
 static void batch_norm(bn_call *call) {
   bn_require_rank(call, 0, 1, BN_MAX_RANK);
   bn_node *given = call->in[0], *x = bn_insert_axes(bn_widen(given), given->rank == 1 ? 2 : 0), *parts[4];
-  if (bn_int_attribute(call, "training_mode", 0) || (call->op->version < 14 && bn_wants(call, 1))) {
+  if (bn_flag_attribute(call, "training_mode", false) || (call->op->version < 14 && bn_wants(call, 1))) {
     batch_norm_training(call, x);
   } else {
     for (int i = 0; i < 4; i++) parts[i] = bn_cast(call->in[1 + i], x->type);

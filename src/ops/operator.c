@@ -152,6 +152,12 @@ int64_t bn_int_attribute(const bn_call *call, const char *name, int64_t fallback
   return found ? found->ints[0] : fallback;
 }
 
+bool bn_flag_attribute(const bn_call *call, const char *name, bool fallback) {
+  int64_t value = bn_int_attribute(call, name, fallback);
+  BN_REQUIRE(value == 0 || value == 1, "attribute '%s' is %lld, but must be 0 or 1", name, (long long)value);
+  return value;
+}
+
 int64_t bn_size_attribute(const bn_call *call, const char *name, int64_t fallback, int64_t least) {
   int64_t size = bn_int_attribute(call, name, fallback);
   BN_REQUIRE(size == fallback || (size >= least && size <= BN_MAX_ELEMENTS), "attribute '%s' cannot be %lld", name,
@@ -252,7 +258,8 @@ bn_sizes bn_size_list(const bn_call *call, int input, const char *attribute, int
   for (int i = 0; i < count; i++) {
     sizes[i] = x ? bn_as_dims(bn_cast(bn_element(x, i), BURNISH_INT64), least, BN_MAX_ELEMENTS)[0]
                  : bn_int(call->graph, given.at[i]);
-    if (!bn_claim_at_most(bn_int(call->graph, least), sizes[i]) || sizes[i]->min > BN_MAX_ELEMENTS)
+    if (sizes[i]->max < least || sizes[i]->min > BN_MAX_ELEMENTS ||
+        !bn_claim_at_most(bn_int(call->graph, least), sizes[i]))
       BN_INVALID("%s cannot hold %s", x ? describe_input(call, input) : attribute, bn_format_dim(sizes[i]));
   }
   return (bn_sizes){count, sizes};

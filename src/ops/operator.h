@@ -90,6 +90,8 @@ typedef struct {
 const burnish_attribute *bn_attribute(const bn_call *call, const char *name, burnish_attribute_kind kind);
 bn_ints bn_ints_attribute(const bn_call *call, const char *name);
 int64_t bn_int_attribute(const bn_call *call, const char *name, int64_t fallback);
+// The same, for one that must be 0 or 1.
+bool bn_flag_attribute(const bn_call *call, const char *name, bool fallback);
 // The same, for a count or a size: it must lie between `least` and BN_MAX_ELEMENTS.
 int64_t bn_size_attribute(const bn_call *call, const char *name, int64_t fallback, int64_t least);
 double bn_real_attribute(const bn_call *call, const char *name, double fallback);

@@ -7,7 +7,7 @@ static void top_k(bn_call *call) {
   bn_dim k = call->in[1] ? bn_one_size(call, 1, 0) : bn_int(call->graph, bn_size_attribute(call, "k", 0, 0));
   BN_REQUIRE(bn_claim_at_most(k, x->dims[axis]), "k is %s, but axis %d of %s is shorter", bn_format_dim(k), axis,
              bn_describe(x));
-  call->out[1] = bn_sort(x, axis, k, bn_int_attribute(call, "largest", 1));
+  call->out[1] = bn_sort(x, axis, k, bn_flag_attribute(call, "largest", true));
   call->out[0] = bn_take_along(x, call->out[1], axis);
 }
 
@@ -29,7 +29,7 @@ static void unique(bn_call *call) {
   bn_node *starts = bn_true_positions(changes), *firsts = bn_take(order, starts, 0);
   bn_node *counts = bn_sub(bn_pad_axis(starts, 0, bn_dim_times(one, -1), one, bn_size_like(starts, length)), starts);
   bn_node *groups = bn_rearrange(order, bn_plus(bn_scan(BN_ADD_FN, bn_cast(changes, BURNISH_INT64), 0), -1), 0);
-  if (!bn_int_attribute(call, "sorted", 1)) {
+  if (!bn_flag_attribute(call, "sorted", true)) {
     bn_node *by_appearance = ascending(firsts);
     groups = bn_take(ascending(by_appearance), groups, 0);
     firsts = bn_take(firsts, by_appearance, 0);
@@ -79,7 +79,7 @@ static void suppress(bn_call *call) {
   for (int i = 0; i < 2; i++) bn_require_rank(call, i, 3, 3);
   bn_node **in = call->in, *scores = in[1], *gone = bn_extreme(scores, false);
   bn_require_size(in[0]->dims[2], bn_int(call->graph, 4), "the number of coordinates in a box");
-  corners all = read_corners(in[0], bn_int_attribute(call, "center_point_box", 0));
+  corners all = read_corners(in[0], bn_flag_attribute(call, "center_point_box", false));
   bn_node *wanted =
       in[2] ? bn_cast(bn_scalar_input(call, 2), BURNISH_INT64) : bn_integer(call->graph, BURNISH_INT64, 0);
   bn_node *limit = in[3] ? bn_scalar_input(call, 3) : bn_like(scores, 0);

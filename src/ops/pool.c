@@ -4,7 +4,7 @@
 static bn_slides pool_slides(const bn_call *call) {
   bn_require_rank(call, 0, 3, 2 + BN_MAX_SPATIAL);
   bn_slides slides = bn_read_slides(call, call->in[0]->rank - 2, NULL);
-  bn_fit_slides(&slides, call->in[0]->dims + 2, bn_int_attribute(call, "ceil_mode", 0));
+  bn_fit_slides(&slides, call->in[0]->dims + 2, bn_flag_attribute(call, "ceil_mode", false));
   return slides;
 }
 
@@ -17,7 +17,7 @@ static bn_node *peak_positions(const bn_call *call, const bn_slides *slides, bn_
   bn_node *first =
       bn_reduce(BN_MIN_FN, bn_select(found, bn_slide_over(at, slides, outside), outside), kernel_axes(slides));
   first = bn_drop_axes(first, kernel_axes(slides));
-  if (!bn_int_attribute(call, "storage_order", 0)) return first;
+  if (!bn_flag_attribute(call, "storage_order", false)) return first;
   // Column-major: the spatial coordinates are taken apart, and put together in reverse.
   bn_node *reversed = bn_like(first, 0);
   for (int i = x->rank - 1; i >= 2; i--) {
@@ -54,7 +54,7 @@ static bn_node *elements_within(const bn_slide *s, bn_dim low, bn_dim high, bn_g
 static void average_pool(bn_call *call) {
   bn_slides slides = pool_slides(call);
   bn_node *x = call->in[0], *count = NULL;
-  bool with_padding = bn_int_attribute(call, "count_include_pad", 0);
+  bool with_padding = bn_flag_attribute(call, "count_include_pad", false);
   for (int i = 0; i < slides.count; i++) {
     const bn_slide *s = &slides.axes[i];
     bn_dim low = bn_dim_times(s->before, with_padding ? -1 : 0);

@@ -43,7 +43,7 @@ static void quantize(bn_call *call) {
   steps = bn_widen(bn_cast(steps, precision));
   if (format && format->coding != BN_INTEGERS) {
     steps = bn_add_optional(steps, zero_point ? bn_cast(zero_point, steps->type) : NULL);
-    call->out[0] = bn_round_to_format(format, steps, bn_int_attribute(call, "saturate", 1), BN_ROUND_UP_MODE);
+    call->out[0] = bn_round_to_format(format, steps, bn_flag_attribute(call, "saturate", true), BN_ROUND_UP_MODE);
     return;
   }
   bn_node *y = quantized(steps, zero_point, type);

@@ -57,7 +57,7 @@ static bn_node *activate(const cell *c, int which, bn_node *x) {
 static bn_node *recur(const cell *c, bn_node *h) { return bn_add_optional(bn_dot(h, c->recurrence), c->bias); }
 
 static state step_gru(const cell *c, bn_node *input, state s) {
-  bool linear_first = bn_int_attribute(c->call, "linear_before_reset", 0);
+  bool linear_first = bn_flag_attribute(c->call, "linear_before_reset", false);
   cell first_two = *c;
   first_two.recurrence = bn_piece(c->recurrence, 1, 0, bn_dim_times(c->hidden, 2));
   first_two.bias = c->bias ? bn_piece(c->bias, 0, 0, bn_dim_times(c->hidden, 2)) : NULL;
@@ -78,8 +78,8 @@ static bn_node *lstm_gate(const cell *c, bn_node *gates, int index, bn_node *mem
 
 static state step_lstm(const cell *c, bn_node *input, state s) {
   bn_node *gates = bn_add(recur(c, s.h), input), *admit = lstm_gate(c, gates, 0, s.c);
-  bn_node *keep =
-      bn_int_attribute(c->call, "input_forget", 0) ? bn_sub(bn_like(admit, 1), admit) : lstm_gate(c, gates, 2, s.c);
+  bn_node *keep = bn_flag_attribute(c->call, "input_forget", false) ? bn_sub(bn_like(admit, 1), admit)
+                                                                    : lstm_gate(c, gates, 2, s.c);
   bn_node *memory = bn_add(bn_mul(keep, s.c), bn_mul(admit, activate(c, 1, gate(c, gates, 3))));
   return (state){bn_mul(lstm_gate(c, gates, 1, memory), bn_activate(&c->activations[2], memory)), memory};
 }
@@ -121,7 +121,7 @@ static void check_shapes(const bn_call *call, int directions) {
 
 static void recurrent(bn_call *call) {
   int direction = bn_choice_attribute(call, "direction", "forward reverse bidirectional");
-  int directions = direction == BIDIRECTIONAL ? 2 : 1, batch_first = bn_int_attribute(call, "layout", 0) != 0;
+  int directions = direction == BIDIRECTIONAL ? 2 : 1, batch_first = bn_flag_attribute(call, "layout", false);
   check_shapes(call, directions);
   bn_activation activations[6];
   read_activations(call, directions, activations);

@@ -27,7 +27,7 @@ static bn_node *fold_axes(int kind, bn_node *x, uint32_t axes) {
 }
 
 static void finish(bn_call *call, bn_node *result, uint32_t axes) {
-  call->out[0] = bn_int_attribute(call, "keepdims", 1) ? result : bn_drop_axes(result, axes);
+  call->out[0] = bn_flag_attribute(call, "keepdims", true) ? result : bn_drop_axes(result, axes);
 }
 
 static void reduce(bn_call *call) {
@@ -36,7 +36,7 @@ static void reduce(bn_call *call) {
   bn_ints list = bn_constant_ints(call, 1, "axes");
   uint32_t axes = 0;
   for (int i = 0; i < list.count; i++) axes |= 1U << bn_axis(list.at[i], x->rank);
-  if (!list.count && !bn_int_attribute(call, "noop_with_empty_axes", 0)) axes = bn_axis_run(0, x->rank);
+  if (!list.count && !bn_flag_attribute(call, "noop_with_empty_axes", false)) axes = bn_axis_run(0, x->rank);
   if (!bn_is_float(x->type) && kind >= L2) x = bn_cast(x, BURNISH_FLOAT64);
   if (!bn_is_float(x->type) && kind == MEAN && x->type != BURNISH_UINT64) x = bn_cast(x, BURNISH_INT64);
   finish(call, bn_cast(fold_axes(kind, x, axes), call->in[0]->type), axes);
@@ -46,15 +46,16 @@ static void position(bn_call *call) {
   bn_node *x = call->in[0];
   int axis = bn_axis_attribute(call, 0, x->rank);
   BN_REQUIRE(bn_claim_at_most(bn_int(call->graph, 1), x->dims[axis]), "axis %d of %s is empty", axis, bn_describe(x));
-  finish(call, bn_position_of(call->row->variant, x, axis, bn_int_attribute(call, "select_last_index", 0)), 1U << axis);
+  finish(call, bn_position_of(call->row->variant, x, axis, bn_flag_attribute(call, "select_last_index", false)),
+         1U << axis);
 }
 
 static void accumulate(bn_call *call) {
   bn_node *x = call->in[0];
   int axis = bn_axis(bn_constant_int(call, 1, 0), x->rank);
-  bool reverse = bn_int_attribute(call, "reverse", 0);
+  bool reverse = bn_flag_attribute(call, "reverse", false);
   if (reverse) x = bn_flip(x, axis);
-  if (bn_int_attribute(call, "exclusive", 0)) {
+  if (bn_flag_attribute(call, "exclusive", false)) {
     bn_dim zero = bn_int(call->graph, 0);
     bn_node *start = bn_like(x, call->row->variant == BN_MUL_FN);
     x = bn_slice(bn_pad_axis(x, axis, bn_int(call->graph, 1), zero, start), axis, zero, x->dims[axis], 1);

@@ -68,7 +68,8 @@ static bn_node *nearest(const settings *s, const change *c, bn_node *x, bn_node 
 
 static bn_node *filtered(const settings *s, const change *c, bn_node *x, bn_node *at) {
   bn_graph *graph = x->graph;
-  bool antialias = bn_int_attribute(s->call, "antialias", 0), exclude = bn_int_attribute(s->call, "exclude_outside", 0);
+  bool antialias = bn_flag_attribute(s->call, "antialias", false),
+       exclude = bn_flag_attribute(s->call, "exclude_outside", false);
   bn_dim one = bn_int(graph, 1), reach = bn_int(graph, s->filter);
   if (antialias)
     reach = bn_dim_max(reach, bn_dim_plus(bn_dim_div(bn_dim_times(c->from, s->filter), bn_dim_max(c->to, one)), 2));

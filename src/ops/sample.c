@@ -50,14 +50,14 @@ static bn_node *sample(sampler s, int axis) {
 
 static void grid_sample(bn_call *call) {
   bn_require_rank(call, 0, 3, 2 + MOST_AXES);
+  bn_require_rank(call, 1, call->in[0]->rank, call->in[0]->rank);
   bn_node *x = call->in[0], *grid = bn_insert_axes(call->in[1], 2);
-  bn_require_rank(call, 1, x->rank, x->rank);
   sampler s = {x, x->rank - 2, .sources = {0, 1}, .combine = BN_ADD_FN};
   bn_require_size(grid->dims[0], x->dims[0], "the grid's batch size");
   bn_require_size(grid->dims[x->rank], bn_int(call->graph, s.count), "the grid's last size");
   s.filter = (bn_choice_attribute(call, "mode", "linear cubic nearest bilinear bicubic") + 1) % 3;
   s.padding = bn_choice_attribute(call, "padding_mode", "zeros border reflection");
-  s.corners = bn_int_attribute(call, "align_corners", 0);
+  s.corners = bn_flag_attribute(call, "align_corners", false);
   if (!bn_is_float(x->type) && s.filter != BN_NEAREST) s.x = bn_cast(x, BURNISH_FLOAT64);
   bn_push_dims(&s.shape, x->dims, 2);
   bn_push_dims(&s.shape, grid->dims + 2, s.count);
@@ -77,7 +77,7 @@ static void affine_grid(bn_call *call) {
   bn_node *theta =
       bn_broadcast(call->in[0], 3, (bn_dim[]){sizes.at[0], bn_int(call->graph, count), bn_int(call->graph, count + 1)});
   theta = bn_insert_axes(theta, bn_axis_run(1, 1 + count));
-  bool corners = bn_int_attribute(call, "align_corners", 0);
+  bool corners = bn_flag_attribute(call, "align_corners", false);
   bn_node *grid = bn_pick(theta, count + 2, count);
   for (int i = 0; i < count; i++) {
     bn_dim size = sizes.at[2 + i], steps = bn_dim_max(bn_dim_plus(size, -corners), bn_int(call->graph, 1));

@@ -51,7 +51,7 @@ static void length(bn_call *call) { call->out[0] = bn_integer(call->graph, BURNI
 static void concatenate(bn_call *call) {
   const bn_value *list = &call->values[0];
   BN_REQUIRE(list->length, "the sequence is empty");
-  bool stacks = bn_int_attribute(call, "new_axis", 0);
+  bool stacks = bn_flag_attribute(call, "new_axis", false);
   int axis = bn_axis_attribute(call, 0, list->items[0]->rank + stacks);
   call->out[0] = stacks ? bn_stack(list->length, list->items, axis) : bn_concat(list->length, list->items, axis);
 }
@@ -65,7 +65,7 @@ static void split(bn_call *call) {
   int count = sizes.at ? sizes.count : bn_step_count(bn_dim_ceil_div(x->dims[axis], each));
   bn_node **items = new_items(call, count);
   bn_cut(x, axis, count, sizes.at, bn_int(call->graph, each), items);
-  for (int i = 0; i < count && !given && !bn_int_attribute(call, "keepdims", 1); i++)
+  for (int i = 0; i < count && !given && !bn_flag_attribute(call, "keepdims", true); i++)
     items[i] = bn_drop_axes(items[i], 1U << axis);
   call->results[0] = bn_sequence_value(count, items);
 }

@@ -31,7 +31,7 @@ static void reshape(bn_call *call) {
   if (rank > BN_MAX_RANK) bn_fail(BURNISH_UNSUPPORTED, "it needs a rank above the limit of %d", BN_MAX_RANK);
   for (int i = 0; i < rank; i++) {
     sizes[i] = bn_cast(bn_element(call->in[1], i), BURNISH_INT64);
-    if (!bn_int_attribute(call, "allowzero", 0)) sizes[i] = copy_if_zero(sizes[i], x, i);
+    if (!bn_flag_attribute(call, "allowzero", false)) sizes[i] = copy_if_zero(sizes[i], x, i);
     if (!sizes[i]->values || !bn_dim_is(sizes[i]->values[0], -1)) continue;
     BN_REQUIRE(open < 0, "the shape has more than one size of -1");
     open = i;

@@ -79,7 +79,7 @@ static void fourier(bn_call *call) {
   int axis =
       bn_axis(call->op->version >= 20 ? bn_constant_int(call, 2, -2) : bn_int_attribute(call, "axis", 1), last + 2);
   BN_REQUIRE(axis <= last, "the last axis cannot be transformed");
-  bool inverse = bn_int_attribute(call, "inverse", 0), onesided = bn_int_attribute(call, "onesided", 0);
+  bool inverse = bn_flag_attribute(call, "inverse", false), onesided = bn_flag_attribute(call, "onesided", false);
   bn_dim length = call->in[0]->dims[axis];
   if (inverse && onesided) length = bn_dim_times(bn_dim_plus(length, -1), 2);
   if (call->in[1]) length = bn_one_size(call, 1, 1);
@@ -105,7 +105,7 @@ static void short_time_fourier(bn_call *call) {
       take_apart(bn_take(signal, bn_add(bn_mul(starts, bn_size_like(starts, step)), bn_iota(call->graph, length)), 1));
   EACH_PART(part, x) *part = bn_mul_optional(*part, window);
   call->out[0] =
-      put_together(transform(x, length, bn_int_attribute(call, "onesided", 1) ? one_side(length) : length, -1));
+      put_together(transform(x, length, bn_flag_attribute(call, "onesided", true) ? one_side(length) : length, -1));
 }
 
 enum { HANN, HAMMING, BLACKMAN };
@@ -115,7 +115,7 @@ static void cosine_window(bn_call *call) {
   const double *term = terms[call->row->variant];
   bn_dim size = bn_one_size(call, 0, 0);
   bn_node *at = bn_cast(bn_iota(call->graph, size), BURNISH_FLOAT64), *sum = bn_like(at, term[0]);
-  at = bn_div(at, bn_size_like(at, bn_dim_plus(size, -!bn_int_attribute(call, "periodic", 1))));
+  at = bn_div(at, bn_size_like(at, bn_dim_plus(size, -!bn_flag_attribute(call, "periodic", true))));
   for (int i = 1; i < 3; i++) sum = bn_add(sum, bn_times(bn_unary(BN_COS_FN, bn_times(at, 2 * M_PI * i)), term[i]));
   call->out[0] = bn_cast(sum, bn_type_attribute(call, "output_datatype", BURNISH_FLOAT32));
 }

@@ -86,7 +86,7 @@ static void triangle(bn_call *call) {
   bn_require_rank(call, 0, 2, BN_MAX_RANK);
   bn_node *x = call->in[0], *above = diagonals(x);
   bn_node *k = call->in[1] ? bn_cast(bn_scalar_input(call, 1), BURNISH_INT64) : bn_like(above, 0);
-  bn_node *kept = bn_int_attribute(call, "upper", 1) ? bn_at_most(k, above) : bn_at_most(above, k);
+  bn_node *kept = bn_flag_attribute(call, "upper", true) ? bn_at_most(k, above) : bn_at_most(above, k);
   call->out[0] = bn_select(kept, x, bn_like(x, 0));
 }
 
