@@ -29,7 +29,7 @@ static void adopt_ranks(bn_arena *arena, bn_interface *interface, const burnish_
 }
 
 static void number_symbols(bn_arena *arena, bn_interface *interface) {
-  BN_LIST(const char *) names = {0};
+  interface->symbol_names = BN_NEW(arena, const char *, interface->input_count *BN_MAX_RANK);
   bn_table by_name = {.arena = arena};
   for (bn_input_port *input = interface->inputs; input < interface->inputs + interface->input_count; input++) {
     const burnish_port *port = &input->port;
@@ -39,14 +39,12 @@ static void number_symbols(bn_arena *arena, bn_interface *interface) {
     for (int axis = 0; axis < port->rank; axis++) {
       const char *name = port->symbols[axis];
       const int *known = port->shape[axis] < 0 && name ? bn_find_name(&by_name, name) : NULL;
-      input->symbols[axis] = port->shape[axis] >= 0 ? -1 : known ? *known : names.count;
-      if (input->symbols[axis] != names.count) continue;
+      input->symbols[axis] = port->shape[axis] >= 0 ? -1 : known ? *known : interface->symbol_count;
+      if (input->symbols[axis] != interface->symbol_count) continue;
       if (name) bn_insert_name(&by_name, name, &input->symbols[axis]);
-      BN_PUSH(arena, names, name ? name : bn_format(arena, "%s.%d", port->name, axis));
+      interface->symbol_names[interface->symbol_count++] = name ? name : bn_format(arena, "%s.%d", port->name, axis);
     }
   }
-  interface->symbol_names = names.items;
-  interface->symbol_count = names.count;
 }
 
 static void apply_shape(bn_interface *interface, const bn_shape_option *shape) {

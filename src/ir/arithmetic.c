@@ -22,14 +22,16 @@ static bool works_on_bools(bn_function function) {
 
 bn_node *bn_map(bn_function function, bn_node *const *operands) {
   const bn_function_info *info = &bn_functions[function];
-  const bn_node *last = operands[info->arity - 1];
+  const int arity = info->arity;
+  BN_ASSERT(arity >= 1 && arity <= 3);
+  const bn_node *last = operands[arity - 1];
   const bool as_bytes = last->type == BURNISH_BOOL && !works_on_bools(function);
   if (!(bn_is_float(last->type) ? info->real : info->integer)) {
     bn_fail(BURNISH_BAD_MODEL, "%s does not apply to %s", info->name, bn_describe(last));
   }
   int rank = 0;
   bn_dim dims[BN_MAX_RANK];
-  for (int i = 0; i < info->arity; i++) {
+  for (int i = 0; i < arity; i++) {
     const bn_dtype expected = function == BN_SELECT_FN && i == 0 ? BURNISH_BOOL : last->type;
     if (operands[i]->type != expected) {
       bn_fail(BURNISH_BAD_MODEL, "expected an operand of type %s, got %s", burnish_dtype_name(expected),
@@ -38,7 +40,7 @@ bn_node *bn_map(bn_function function, bn_node *const *operands) {
     broadcast_into(&rank, dims, operands[i], operands[i]->rank, operands[0]);
   }
   bn_node *inputs[3];
-  for (int i = 0; i < info->arity; i++) {
+  for (int i = 0; i < arity; i++) {
     inputs[i] = bn_broadcast(as_bytes ? bn_cast(operands[i], BURNISH_INT8) : operands[i], rank, dims);
   }
   const bn_dtype type = info->gives_bool ? BURNISH_BOOL : as_bytes ? BURNISH_INT8 : last->type;
@@ -46,7 +48,7 @@ bn_node *bn_map(bn_function function, bn_node *const *operands) {
                                                       .type = type,
                                                       .rank = rank,
                                                       .dims = dims,
-                                                      .input_count = info->arity,
+                                                      .input_count = arity,
                                                       .inputs = inputs,
                                                       .with.function = function});
   return as_bytes ? bn_cast(result, BURNISH_BOOL) : result;

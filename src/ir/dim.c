@@ -102,7 +102,7 @@ static bool is_nonnegative(bn_dim d, int depth);
 
 // Replaces a quotient, minimum or maximum in one term by what is known of it.
 static bool holds_by_opening(bn_dim d, const bn_term *term, int depth) {
-  const bn_atom *atom = bn_lone_atom(term);
+  const bn_atom *atom = term->monomial->atoms[0];
   const int64_t factor = term->coefficient;
   bn_dim rest = bn_dim_sub(d, bn_term_dim(d->owner, *term));
   if (atom->kind == BN_DIV_ATOM) {
@@ -138,8 +138,7 @@ static bool is_nonnegative(bn_dim d, int depth) {
   if (d->typical < 0 || depth == 0) return false;
   const bn_term *newest = NULL;  // the outermost, since an atom is made after its operands
   for (const bn_term *term = d->terms; term < d->terms + d->term_count; term++) {
-    const bn_atom *atom = bn_lone_atom(term);
-    if (atom && atom->kind != BN_SYMBOL_ATOM) newest = term;
+    if (term->monomial->degree == 1 && term->monomial->atoms[0]->kind != BN_SYMBOL_ATOM) newest = term;
   }
   return (newest && holds_by_opening(d, newest, depth - 1)) || holds_at_least_atom(d, depth - 1);
 }

@@ -77,7 +77,7 @@ static bn_dim element_at(const bn_node *node, const int64_t *index) {
 
 static bn_dim viewed_element(const bn_node *node, const int64_t *index) {
   const bn_node *source = node->inputs[0];
-  int64_t from[BN_MAX_RANK];
+  int64_t from[BN_MAX_RANK] = {0};
   for (int axis = 0; axis < source->rank; axis++) {
     bn_dim start = node->with.starts[axis];
     if (!bn_dim_is_constant(start)) return NULL;
@@ -92,7 +92,7 @@ static bn_dim viewed_element(const bn_node *node, const int64_t *index) {
 
 static bn_dim gathered_element(const bn_node *node, const int64_t *index) {
   const bn_node *source = node->inputs[0];
-  int64_t from[BN_MAX_RANK];
+  int64_t from[BN_MAX_RANK] = {0};
   for (int axis = 0, next = 1; axis < source->rank; axis++) {
     if (node->with.sources[axis] >= 0) {
       from[axis] = index[node->with.sources[axis]];
@@ -136,7 +136,7 @@ static bn_dim mapped_element(const bn_node *node, int64_t flat) {
 }
 
 static bn_dim derive_element(const bn_node *node, int64_t flat) {
-  int64_t index[BN_MAX_RANK], rest = flat;
+  int64_t index[BN_MAX_RANK] = {0}, rest = flat;
   for (int axis = node->rank - 1; axis >= 0; axis--) {
     index[axis] = rest % node->dims[axis]->min;
     rest /= node->dims[axis]->min;

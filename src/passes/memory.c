@@ -23,6 +23,12 @@ static int best_fit(const slot *slots, const numbers *vacant, double size) {
   return best;
 }
 
+static int take(numbers *list, int place) {
+  const int taken = list->items[place];
+  list->items[place] = list->items[--list->count];
+  return taken;
+}
+
 bn_memory_plan bn_plan_memory(bn_arena *arena, const bn_schedule *schedule, const int *step_of, int slack) {
   const int group_count = schedule->groups.count;
   bn_memory_plan plan = {BN_NEW(arena, int, schedule->buffers.count), 0, BN_NEW(arena, int, group_count)};
@@ -41,8 +47,8 @@ bn_memory_plan bn_plan_memory(bn_arena *arena, const bn_schedule *schedule, cons
     const bn_buffer *buffer = group->result;
     if (buffer->kind != BN_ACTIVATION_BUFFER) continue;
     const double size = (double)buffer->count->typical * (double)burnish_dtype_size(buffer->type);
-    const int place = best_fit(slots, &vacant, size), chosen = place < 0 ? plan.slot_count++ : vacant.items[place];
-    if (place >= 0) vacant.items[place] = vacant.items[--vacant.count];
+    const int place = vacant.count ? best_fit(slots, &vacant, size) : -1,
+              chosen = place < 0 ? plan.slot_count++ : take(&vacant, place);
     slots[chosen] = (slot){group->segment, BN_MAX(slots[chosen].size, size)};
     plan.slot_of[buffer->index] = chosen;
     plan.segment_of[chosen] = group->segment;

@@ -89,7 +89,7 @@ static bn_node *cast_after_gather(bn_node *gather, bn_node **inputs) {
   const bn_node *base = bn_base_of(gather->inputs[0]);
   if (base->kind != BN_CAST || bn_is_folded(base)) return NULL;
   bn_node description = *gather;
-  inputs[0] = rebased(inputs[0], base->inputs[0]);
+  inputs[0] = rebased(gather->inputs[0], base->inputs[0]);
   description.type = inputs[0]->type;
   description.inputs = inputs;
   return bn_intern(gather->graph, &description);

@@ -83,6 +83,7 @@ static bn_node *multiply_by_reciprocal(bn_node *node) {
 
 static uint32_t repeated_axes(const bn_node *node) {
   uint32_t axes = 0;
+  // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it takes an input that an earlier rule returned for NULL
   for (int axis = 0; node->kind == BN_VIEW && axis < node->rank; axis++) {
     if (node->with.axes[axis].from < 0 && !bn_dim_is(node->dims[axis], 1)) axes |= 1U << axis;
   }

@@ -12,7 +12,9 @@
 #include "burnish.h"
 
 static inline void expect_success(burnish_status status) {
-  if (status) fail_msg("%s", burnish_status_message(status));
+  if (!status) return;
+  fail_msg("%s", burnish_status_message(status));
+  __builtin_unreachable();  // cmocka jumps out of the test, but does not declare that
 }
 
 static inline void expect_failure(burnish_status status, burnish_code code, const char *cause) {
