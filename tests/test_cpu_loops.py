@@ -231,6 +231,26 @@ def test_pooling(op, channels, side, stride):
     assert_close(build(model).run(feeds), reference(model, feeds))
 
 
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool", "GlobalAveragePool", "Softmax", "Relu"])
+def test_users_of_a_concatenation(op):
+    feeds = {"a": normal(2, 9, 31, 24), "b": normal(2, 9, 31, 5), "c": normal(2, 9, 31, 160)}
+    window = {"kernel_shape": [3, 3], "strides": [1, 2], "pads": [1] * 4} if op in ("MaxPool", "AveragePool") else {}
+    nodes = [
+        node("Concat", "a b c a", "joined", axis=3),
+        node("Transpose", "joined", "planes", perm=[0, 3, 1, 2]),
+        node(op, "planes", "result", **({"axis": 1} if op == "Softmax" else window)),
+        node("Transpose", "result", "y", perm=[0, 2, 3, 1]),
+    ]
+    model = make_model(nodes, feeds, ["y"])
+    assert_close(build(model).run(feeds), reference(model, feeds))
+
+
+def test_a_channel_shuffle():
+    a, b = normal(300, 1, 29), normal(300, 1, 29, seed=1)
+    y = compute([node("Concat", "a b", "c", axis=1), node("Transpose", "c", "y", perm=[0, 2, 1])], {"a": a, "b": b})
+    exactly(y, np.concatenate([a, b], 1).transpose(0, 2, 1))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
 def test_scans(dtype):
     for shape, axis in [((3, 5000), 1), ((2, 70, 131), 1), ((4, 0), 1), ((1, 7), 0)]:

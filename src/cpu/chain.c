@@ -63,13 +63,13 @@ static bool is_stage(const bn_group *group) {
 }
 
 // Whether groups[member] is read whole and in order by the next, as its first operand, and in no other way.
-static bool feeds_next(const bn_group *groups, int member) {
+static bool feeds_next(const bn_cpu *cpu, const bn_group *groups, int member) {
   const bn_group *next = &groups[member + 1];
   const bn_buffer *between = groups[member].result;
   const bn_operand *operand = &next->operands[0];
   if (next->kind == BN_LOOP_GROUP || !is_stage(next) || operand->buffer != between) return false;
   // Other convolutions have enough arithmetic to hide their input's traffic.
-  if (next->kind == BN_CONV_GROUP && !bn_is_depthwise(next)) return false;
+  if (next->kind == BN_CONV_GROUP && !bn_is_depthwise(cpu, next)) return false;
   for (int i = 0; i < next->program.count; i++) {
     if (next->program.code[i].buffer == between) return false;
   }
@@ -94,10 +94,10 @@ static double result_bytes(const bn_group *group) {
 }
 
 static void offer(const bn_cpu *cpu, const bn_group *groups, int count, bn_offers *offers) {
-  if (count < 2 || !is_stage(groups) || !feeds_next(groups, 0)) return;
+  if (count < 2 || !is_stage(groups) || !feeds_next(cpu, groups, 0)) return;
   bn_tactic tactic = stage_tactic(cpu, offers->arena, groups);
   double widest = 0, weights = 0, cache = (double)cpu->cache_size;
-  for (int span = 2; span <= BN_MIN(count, MAX_STAGES) && feeds_next(groups, span - 2); span++) {
+  for (int span = 2; span <= BN_MIN(count, MAX_STAGES) && feeds_next(cpu, groups, span - 2); span++) {
     const bn_group *last = &groups[span - 1];
     double between = result_bytes(last - 1);
     bn_tactic own = stage_tactic(cpu, offers->arena, last);
@@ -147,18 +147,19 @@ static void find_lines(const chain_kernel *kernel, const chain_layout *l, int64_
     int64_t row_size = shape->channels, line = l->stages[i - 1].line;
     if (kernel->stages[i]->group->kind == BN_CONV_GROUP && rows.first < rows.end) {
       rows = (range){input_row(&shape->y, rows.first, false), input_row(&shape->y, rows.end - 1, true)};
-      row_size = shape->x.size * shape->groups;
+      row_size = shape->x.size * shape->groups * shape->channels;
     }
     bool none = rows.first >= rows.end || !row_size;
     lines[i - 1] = none ? (range){0} : (range){rows.first * row_size / line, BN_CEIL_DIV(rows.end * row_size, line)};
   }
 }
 
-static int64_t line_of(const bn_group *group, const bn_geometry *shape, const int64_t *symbols) {
+static int64_t line_of(const bn_cpu_kernel *stage, const bn_geometry *shape, const int64_t *symbols) {
+  const bn_group *group = stage->group;
   const bn_program *program = &group->program;
   if (group->kind == BN_LOOP_GROUP)
     return program->rank == 1 ? 1 : bn_dim_evaluate(program->extents[program->rank - 1], symbols);
-  return shape->groups * shape->columns * (bn_is_depthwise(group) ? shape->x.out_size : 1);
+  return shape->groups * shape->columns * (stage->family == &bn_depthwise_family ? shape->x.out_size : 1);
 }
 
 static void lay_out(const chain_kernel *kernel, const int64_t *symbols, chain_layout *l) {
@@ -169,15 +170,15 @@ static void lay_out(const chain_kernel *kernel, const int64_t *symbols, chain_la
     const bn_group *group = kernel->stages[i]->group;
     stage_layout *stage = &l->stages[i];
     if (group->kind != BN_LOOP_GROUP) stage->shape = bn_geometry_of(group, symbols);
-    if (bn_is_depthwise(group)) width = stage->shape.x.out_size;
-    stage->line = line_of(group, &stage->shape, symbols);
+    if (kernel->stages[i]->family == &bn_depthwise_family) width = stage->shape.x.out_size;
+    stage->line = line_of(kernel->stages[i], &stage->shape, symbols);
     stage->element_size = burnish_dtype_size(group->result->type);
     size_t scratch = bn_thread_scratch(kernel->stages[i], symbols);
     l->scratch = BN_MAX(l->scratch, scratch);
   }
   if (!width || last->shape.rows % width) width = 1;
   l->steps = last->shape.rows / width;
-  l->step = bn_is_depthwise(kernel->base.group) ? 1 : width;
+  l->step = kernel->stages[kernel->count - 1]->family == &bn_depthwise_family ? 1 : width;
   l->bands = bn_block_count(kernel->base.cpu, l->steps, BN_CEIL_DIV(kernel->band_rows, width), 1, 1);
   int64_t most[MAX_STAGES] = {0};
   for (int64_t band = 0; band < l->bands; band++) {

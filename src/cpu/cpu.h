@@ -101,8 +101,8 @@ void bn_pack_weights(bn_cpu_kernel *kernel, bn_arena *arena, bn_weights *weights
 // Points a product, whose sizes are set, at the packed weights, and has it fetch those that follow.
 void bn_use_weights(const bn_cpu_kernel *kernel, bn_matmul *product, int64_t offset);
 
-// Whether each output channel of a convolution comes from its own input channel, with weights that can be packed.
-bool bn_is_depthwise(const bn_group *group);
+// Whether a convolution has weights to pack, and groups that are one channel or a part of a vector, both in and out.
+bool bn_is_depthwise(const bn_cpu *cpu, const bn_group *group);
 // Whether a loop is as fast by lines as in its own tiles, and gives the same bits.
 bool bn_runs_by_lines(const bn_program *program);
 

@@ -6,6 +6,7 @@
 #define STRIP 128
 // A band has about this many pixels.
 #define BAND 512
+#define MAX_LANES 16
 
 typedef struct {
   bn_cpu_kernel base;
@@ -25,15 +26,19 @@ typedef struct {
   int64_t bands, strips;
 } depthwise_job;
 
-bool bn_is_depthwise(const bn_group *group) {
+bool bn_is_depthwise(const bn_cpu *cpu, const bn_group *group) {
   const bn_operand *weights = &group->operands[1];
-  return group->kind == BN_CONV_GROUP && weights->packed && bn_dim_is(weights->dims[3], 1) &&
-         bn_dim_is(weights->dims[0], group->node->with.window.groups);
+  if (group->kind != BN_CONV_GROUP || !weights->packed) return false;
+  int64_t groups = group->node->with.window.groups, size = weights->dims[3]->min;
+  return size > 0 && cpu->isa->lanes % size == 0 && (groups > 1 || size == 1) &&
+         bn_dim_is(weights->dims[0], groups * size);
 }
+
+static int64_t channels_of(const bn_geometry *shape) { return shape->groups * shape->channels; }
 
 static void offer(const bn_cpu *cpu, const bn_group *groups, int count, bn_offers *offers) {
   (void)count;
-  if (!bn_is_depthwise(groups)) return;
+  if (!bn_is_depthwise(cpu, groups)) return;
   double seconds = bn_cpu_seconds(cpu, 2 * bn_group_flops(groups), bn_group_bytes(groups));
   bn_offer(offers, (bn_tactic){.span = 1, .estimate = seconds}, "depthwise");
 }
@@ -41,10 +46,14 @@ static void offer(const bn_cpu *cpu, const bn_group *groups, int count, bn_offer
 static void pack_vector(const bn_cpu_kernel *kernel, float *packed, const void *source, int64_t vector) {
   const bn_isa *isa = kernel->cpu->isa;
   bn_geometry shape = bn_geometry_of(kernel->group, NULL);
-  int64_t taps = shape.y.taps * shape.x.taps, channel = vector * isa->lanes;
-  for (int64_t tap = 0; tap < taps; tap++) {
-    bn_pack_panel(isa, packed + channel * taps + tap * isa->lanes, bn_tap_matrix(&shape, source, tap, 0, channel), 1,
-                  BN_MIN(isa->lanes, shape.groups - channel));
+  int64_t first = vector * isa->lanes, size = shape.channels, count = BN_MIN(isa->lanes, channels_of(&shape) - first);
+  float *to = packed + first * shape.y.taps * shape.x.taps * size, panel[MAX_LANES * MAX_LANES];
+  for (int64_t tap = 0; tap < shape.y.taps * shape.x.taps; tap++) {
+    bn_pack_panel(isa, panel, bn_tap_matrix(&shape, source, tap, 0, first), size, count);
+    for (int64_t turn = 0; turn < size; turn++) {
+      float *factors = to + ((tap / shape.x.taps * size + turn) * shape.x.taps + tap % shape.x.taps) * isa->lanes;
+      for (int64_t lane = 0; lane < isa->lanes; lane++) factors[lane] = panel[(lane ^ turn) % size * isa->lanes + lane];
+    }
   }
 }
 
@@ -52,15 +61,15 @@ static void prepare(bn_cpu_kernel *base, bn_arena *arena, const bn_tactic *tacti
   (void)tactic;
   ((depthwise_kernel *)base)->epilogue = bn_split_epilogue(base->cpu, arena, base->group);
   bn_geometry shape = bn_geometry_of(base->group, NULL);
-  int64_t lanes = base->cpu->isa->lanes, vectors = BN_CEIL_DIV(shape.groups, lanes);
-  bn_pack_weights(base, arena, weights, "depthwise", vectors * lanes * shape.y.taps * shape.x.taps,
+  int64_t lanes = base->cpu->isa->lanes, vectors = BN_CEIL_DIV(channels_of(&shape), lanes);
+  bn_pack_weights(base, arena, weights, "depthwise", vectors * lanes * shape.y.taps * shape.x.taps * shape.channels,
                   (bn_packing_round[]){{pack_vector, vectors}, {0}});
 }
 
 static depthwise_layout layout_of(const bn_cpu_kernel *kernel, const int64_t *symbols) {
   depthwise_layout l = {bn_geometry_of(kernel->group, symbols)};
   const bn_conv_axis *y = &l.shape.y, *x = &l.shape.x;
-  int64_t strip = BN_MIN(STRIP, l.shape.groups);
+  int64_t strip = BN_MIN(STRIP, channels_of(&l.shape));
   l.band_rows = BN_MIN(y->out_size, BN_CEIL_DIV(BAND, BN_MAX(1, x->out_size)));
   l.scratch = bn_epilogue_scratch(&((const depthwise_kernel *)kernel)->epilogue, l.band_rows * x->out_size * strip);
   int64_t inputs = BN_MIN(y->size, l.band_rows * y->stride + (y->taps - 1) * y->dilation) * x->size * strip;
@@ -78,11 +87,11 @@ static bn_job *bind(const bn_cpu_kernel *kernel, bn_arena *arena, const int64_t 
   job->epilogue = bn_bind_epilogue(&((const depthwise_kernel *)kernel)->epilogue, arena, symbols);
   const bn_geometry *shape = &job->layout.shape;
   int64_t images = shape->input.dims[0];
-  job->strips = BN_CEIL_DIV(shape->groups, STRIP);
-  job->bands = bn_block_count(kernel->cpu, shape->y.out_size, job->layout.band_rows, 1, images);
+  job->strips = BN_CEIL_DIV(channels_of(shape), STRIP);
+  job->bands = bn_block_count(kernel->cpu, shape->y.out_size, job->layout.band_rows, 1, images * job->strips);
   job->base.units = images * job->bands * job->strips;
-  double vectors = (double)(shape->rows * BN_CEIL_DIV(shape->groups, kernel->cpu->isa->lanes));
-  job->base.cycles = vectors * (double)(shape->y.taps * shape->x.taps + 4);
+  double vectors = (double)(shape->rows * BN_CEIL_DIV(channels_of(shape), kernel->cpu->isa->lanes));
+  job->base.cycles = vectors * (double)(shape->y.taps * shape->x.taps * shape->channels + 4);
   return &job->base;
 }
 
@@ -110,15 +119,16 @@ static void convolve(const depthwise_job *job, const bn_worker *worker, int64_t 
                      int64_t strip) {
   const bn_cpu_kernel *kernel = job->base.kernel;
   const bn_geometry *shape = &job->layout.shape;
-  int64_t lanes = kernel->cpu->isa->lanes, vectors = BN_CEIL_DIV(shape->groups, lanes);
+  int64_t lanes = kernel->cpu->isa->lanes, vectors = BN_CEIL_DIV(channels_of(shape), lanes);
   int64_t channel = bn_part_start(vectors, job->strips, strip) * lanes;
-  int64_t end = BN_MIN(shape->groups, bn_part_start(vectors, job->strips, strip + 1) * lanes);
+  int64_t end = BN_MIN(channels_of(shape), bn_part_start(vectors, job->strips, strip + 1) * lanes);
   int64_t pixel = (image * shape->y.out_size + first_row) * shape->x.out_size;
   bn_depthwise conv = {.y = shape->y,
                        .x = shape->x,
                        .input = bn_operand_at(&shape->input, worker, 0),
                        .origin = image * shape->image_step + channel,
-                       .weights = kernel->weights + channel * shape->y.taps * shape->x.taps,
+                       .weights = kernel->weights + channel * shape->y.taps * shape->x.taps * shape->channels,
+                       .group_size = (int)shape->channels,
                        .first_row = first_row,
                        .rows = rows,
                        .finish = bn_begin_block(&job->epilogue, worker, pixel, channel, end - channel)};

@@ -101,11 +101,18 @@ void bn_convert_values(const bn_isa *isa, void *to, bn_dtype via, const void *fr
     }                              \
   }
 
+static inline __attribute__((always_inline)) void copy_run(char *to, int64_t to_step, const char *from, int64_t step,
+                                                           int64_t count, int64_t size) {
+#pragma GCC unroll 4
+  for (int64_t c = 0; c < count; c++) memcpy(to + c * to_step * size, from + c * step * size, size);
+}
+
 // The two have elements of the same size.
 static void copy_matrix(const bn_isa *isa, bn_matrix to, bn_matrix from, size_t size, int64_t rows, int64_t columns) {
-  if (size == 4 && to.column == 1 && from.row == 1 && from.column != 1 && rows > 1) {
+  bool square = size == 4 && BN_MIN(rows, columns) > 4;  // enough to transpose in vectors
+  if (square && to.column == 1 && from.row == 1 && from.column != 1) {
     isa->transpose(to.data, to.row, from.data, from.column, rows, columns);
-  } else if (size == 4 && to.row == 1 && from.column == 1 && to.column != 1 && rows > 1) {
+  } else if (square && to.row == 1 && from.column == 1 && to.column != 1) {
     isa->transpose(to.data, to.column, from.data, from.row, columns, rows);  // NOLINT(*-suspicious-call-argument)
   } else if (size == 4 && to.column == 1 && (from.column == 0 || from.column == 1)) {
     isa->functions[BN_COPY_FN]((bn_tile){to.data, to.row, 1}, &(bn_tile){from.data, from.row, from.column}, rows,
@@ -114,8 +121,7 @@ static void copy_matrix(const bn_isa *isa, bn_matrix to, bn_matrix from, size_t 
     for (int64_t r = 0; r < rows; r++) {
       char *target = bn_element(to.data, r * to.row, size);
       const char *source = bn_element(from.data, r * from.row, size);
-      WITH_SIZE(size, for (int64_t c = 0; c < columns; c++)
-                          memcpy(target + c * to.column * SIZE, source + c * from.column * SIZE, SIZE))
+      WITH_SIZE(size, copy_run(target, to.column, source, from.column, columns, SIZE))
     }
   }
 }
@@ -174,20 +180,33 @@ void bn_write_matrix(const bn_isa *isa, bn_matrix to, bn_tile from, int64_t rows
   }
 }
 
-void bn_gather_tile(const bn_isa *isa, void *to, const void *from, bn_dtype type, bn_tile positions, bn_tile guard,
-                    int64_t rows, int64_t columns) {
+static inline __attribute__((always_inline)) void gather_run(char *to, const void *from, int64_t step, bn_tile added,
+                                                             bn_tile guard, int64_t count, size_t size) {
   static const int64_t zero = 0;
-  size_t size = burnish_dtype_size(type), wide = bn_value_size(bn_widened(type));
-  int64_t gathered[BLOCK * BLOCK];
+  const int64_t *at = added.data;
+  const int32_t *holds = guard.data;
+  if (!guard.column && *holds && added.column && !step) {
+#pragma GCC unroll 4
+    for (int64_t c = 0; c < count; c++) memcpy(to + c * size, bn_element(from, at[c], size), size);
+    return;
+  }
+  for (int64_t c = 0; c < count; c++)
+    memcpy(to + c * size, holds[c * guard.column] ? bn_element(from, c * step + at[c * added.column], size) : &zero,
+           size);
+}
+
+void bn_gather_tile(const bn_isa *isa, void *to, bn_matrix from, bn_tile added, bn_tile guard, int64_t rows,
+                    int64_t columns) {
+  size_t size = burnish_dtype_size(from.type), wide = bn_value_size(bn_widened(from.type));
+  int64_t narrowed[BLOCK * BLOCK / 2];
   for (int64_t r = 0; r < rows; r++) {
-    for (int64_t first = 0; first < columns; first += (int64_t)BLOCK * BLOCK) {
-      const int64_t *at = (const int64_t *)positions.data + r * positions.row + first * positions.column;
-      const int32_t *holds = (const int32_t *)guard.data + r * guard.row + first * guard.column;
-      int64_t width = BN_MIN(columns - first, (int64_t)BLOCK * BLOCK);
-      WITH_SIZE(size, for (int64_t c = 0; c < width; c++) memcpy(
-                          (char *)gathered + c * SIZE,
-                          holds[c * guard.column] ? bn_element(from, at[c * positions.column], SIZE) : &zero, SIZE))
-      widen(isa, bn_element(to, r * columns + first, wide), gathered, type, width);
+    for (int64_t c = 0; c < columns; c += (int64_t)BLOCK * BLOCK) {
+      bn_tile at = {(int64_t *)added.data + r * added.row + c * added.column, 0, added.column};
+      bn_tile holds = {(int32_t *)guard.data + r * guard.row + c * guard.column, 0, guard.column};
+      int64_t width = BN_MIN(columns - c, (int64_t)BLOCK * BLOCK);
+      void *out = bn_element(to, r * columns + c, wide), *gathered = bn_is_value_type(from.type) ? out : narrowed;
+      WITH_SIZE(size, gather_run(gathered, corner(from, size, r, c).data, from.column, at, holds, width, SIZE))
+      if (gathered != out) widen(isa, out, gathered, from.type, width);
     }
   }
 }

@@ -21,9 +21,9 @@ static inline bool bn_is_value_type(bn_dtype type) {
 void bn_read_matrix(const bn_isa *isa, void *to, int64_t to_row, bn_matrix from, int64_t rows, int64_t columns);
 // Narrows values of the widened type.
 void bn_write_matrix(const bn_isa *isa, bn_matrix to, bn_tile from, int64_t rows, int64_t columns);
-// Widens from[positions] into a dense tile, with 0 where the guard fails.
-void bn_gather_tile(const bn_isa *isa, void *to, const void *from, bn_dtype type, bn_tile positions, bn_tile guard,
-                    int64_t rows, int64_t columns);
+// Widens into a dense tile. Each element lies a further `added` on, and is 0 where the guard fails.
+void bn_gather_tile(const bn_isa *isa, void *to, bn_matrix from, bn_tile added, bn_tile guard, int64_t rows,
+                    int64_t columns);
 // Converts a dense run of values as a cast to `via` does, and widens them again.
 void bn_convert_values(const bn_isa *isa, void *to, bn_dtype via, const void *from, bn_dtype type, int64_t count);
 

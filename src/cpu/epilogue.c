@@ -70,7 +70,9 @@ size_t bn_epilogue_scratch(const bn_epilogue *epilogue, int64_t points) {
 }
 
 bn_bound_epilogue bn_bind_epilogue(const bn_epilogue *epilogue, bn_arena *arena, const int64_t *symbols) {
-  return (bn_bound_epilogue){epilogue, bn_bind_code(&epilogue->rest, arena, symbols)};
+  bn_bound_epilogue bound = {epilogue, bn_bind_code(&epilogue->rest, arena, symbols)};
+  if (epilogue->has_rest) bn_shape_blocks(&bound.rest, arena);
+  return bound;
 }
 
 // Where the LOAD or STORE `index` finds (row, column).

@@ -17,6 +17,7 @@ typedef struct {
   const bn_worker *worker;
   bn_tile *values;  // by instruction
   int64_t origin[BN_MAX_RANK + 1];
+  const bn_piece *piece;
   shape size;
   bn_tile product;
 } machine;
@@ -104,10 +105,10 @@ static bn_tile write_positions(const machine *m, int64_t *to, ramp at, bn_tile a
   return dense(to, size);
 }
 
-static bn_tile run_inside(const machine *m, const bn_operation *step, int index) {
+static bn_tile run_inside(const machine *m, const bn_operation *step) {
   bn_tile added = input_or(m, step->is.args[0], &zero), guard = input_or(m, step->is.guard, &yes);
-  int64_t limit = m->bound->positions[index].limit;
-  ramp at = ramp_of(m, index);
+  int64_t limit = m->bound->positions[step->index].limit;
+  ramp at = ramp_of(m, step->index);
   if (is_uniform(added)) {
     int64_t first = at.first + integer_at(added, 0, 0);
     int64_t down = at.row * (m->size.rows - 1), across = at.column * (m->size.columns - 1);
@@ -126,18 +127,19 @@ static bn_tile run_inside(const machine *m, const bn_operation *step, int index)
   return dense(out, size);
 }
 
-static bn_tile run_check(const machine *m, const bn_operation *step, int index) {
+static bn_tile run_check(const machine *m, const bn_operation *step) {
   bn_tile inputs[] = {m->values[step->is.args[0]], input_or(m, step->is.guard, &yes)};
   shape size = shape_of(m, inputs, 2);
-  int64_t *out = slot(m, step->slot), limit = m->bound->positions[index].limit;
+  int64_t *out = slot(m, step->slot), limit = m->bound->positions[step->index].limit;
   for (int64_t r = 0; r < size.rows; r++) {
     for (int64_t c = 0; c < size.columns; c++) {
       int64_t position = integer_at(inputs[0], r, c);
       if (position < 0) position += limit;
-      bool inside = position >= 0 && position < limit;
-      if (!inside && holds(inputs[1], r, c))
-        __atomic_store_n(m->worker->fault, m->bound->code->fault, __ATOMIC_RELAXED);
-      out[r * size.columns + c] = inside ? position : 0;
+      if (__builtin_expect((uint64_t)position >= (uint64_t)limit, 0)) {
+        if (holds(inputs[1], r, c)) __atomic_store_n(m->worker->fault, m->bound->code->fault, __ATOMIC_RELAXED);
+        position = 0;
+      }
+      out[r * size.columns + c] = position;
     }
   }
   return dense(out, size);
@@ -165,10 +167,10 @@ static void load_rows(const machine *m, void *out, bn_matrix from, bn_tile added
   }
 }
 
-static bn_tile run_load(const machine *m, const bn_operation *step, int index) {
+static bn_tile run_load(const machine *m, const bn_operation *step) {
   bn_tile added = input_or(m, step->is.args[0], &zero), guard = input_or(m, step->is.guard, &yes);
   if (is_uniform(guard) && !holds(guard, 0, 0)) return uniform(&zero);
-  ramp at = ramp_of(m, index);
+  ramp at = ramp_of(m, step->index);
   if (is_uniform(added)) {
     at.first += integer_at(added, 0, 0);
     added = uniform(&zero);
@@ -185,14 +187,13 @@ static bn_tile run_load(const machine *m, const bn_operation *step, int index) {
   } else if (plain && at.column && from.type == BURNISH_FLOAT32) {
     m->isa->load_guarded(dense(out, size), (bn_tile[]){guard, view}, size.rows, size.columns);
   } else {
-    bn_tile positions = write_positions(m, spare_slot(m), (ramp){0, at.row, at.column}, added);
-    bn_gather_tile(m->isa, out, from.data, from.type, positions, guard, size.rows, size.columns);
+    bn_gather_tile(m->isa, out, from, added, guard, size.rows, size.columns);
   }
   return dense(out, size);
 }
 
-static void run_store(const machine *m, const bn_operation *step, int index) {
-  bn_matrix to = matrix_of(m, step->is.buffer, ramp_of(m, index));
+static void run_store(const machine *m, const bn_operation *step) {
+  bn_matrix to = matrix_of(m, step->is.buffer, ramp_of(m, step->index));
   bn_tile value = m->values[step->is.args[0]];
   if (value.data == to.data && value.row == to.row && value.column == to.column) return;  // computed in place
   bn_write_matrix(m->isa, to, value, to.row ? m->size.rows : 1, to.column ? m->size.columns : 1);
@@ -201,23 +202,23 @@ static void run_store(const machine *m, const bn_operation *step, int index) {
 // ---- Arithmetic
 
 // The value that is stored is computed straight into the result, where that has its type and its shape.
-static bn_tile destination(const machine *m, const bn_operation *step, int index, shape size) {
+static bn_tile destination(const machine *m, const bn_operation *step, shape size) {
   int last = m->bound->code->count - 1;
   const bn_instruction *store = &m->bound->code->steps[last].is;
-  if (store->args[0] == index && bn_is_value_type(store->buffer->type)) {
+  if (step->stored && bn_is_value_type(store->buffer->type)) {
     bn_matrix to = matrix_of(m, store->buffer, ramp_of(m, last));
     if (to.column == (size.columns > 1) && !to.row == (size.rows == 1)) return (bn_tile){to.data, to.row, to.column};
   }
   return dense(slot(m, step->slot), size);
 }
 
-static bn_tile run_apply(const machine *m, const bn_operation *step, int index) {
+static bn_tile run_apply(const machine *m, const bn_operation *step) {
   bn_tile tiles[4], *args = tiles + 1;
   int arity = 0;
   for (; arity < 3 && step->is.args[arity] >= 0; arity++) args[arity] = m->values[step->is.args[arity]];
   if (arity == 3 && is_uniform(args[0])) return args[holds(args[0], 0, 0) ? 1 : 2];
   shape size = shape_of(m, args, arity);
-  bn_tile out = tiles[0] = destination(m, step, index, size);
+  bn_tile out = tiles[0] = destination(m, step, size);
   size = flatten(tiles, arity + 1, size);
   if (step->activation.kind)
     m->isa->activate(tiles[0], args[0], size.rows, size.columns, &step->activation);
@@ -271,10 +272,28 @@ static void fold_along(const machine *m, const bn_operation *step, void *out, bn
     bn_fold_values(step->is.function, step->is.type, out, x.data, x.column, x.row, size.columns, size.rows);
 }
 
+// Adds the rows where the guard holds to a running value, a run of them at a time.
+static void fold_guarded(const machine *m, const bn_operation *step, bn_tile out, bn_tile x, bool first) {
+  bn_tile guard = m->values[step->is.guard], start = uniform(&step->literal);
+  for (int64_t r = 0, end; r < m->size.rows; r = end) {
+    bool wanted = holds(guard, r, 0);
+    for (end = guard.row ? r + 1 : m->size.rows; end < m->size.rows && holds(guard, end, 0) == wanted;) end++;
+    bn_tile to = out, from = x;
+    to.data = bn_element(out.data, r * out.row, sizeof(float));
+    from.data = bn_element(x.data, r * x.row, sizeof(float));
+    if (wanted || first)
+      step->function(to, (bn_tile[]){first ? start : to, wanted ? from : start}, end - r, m->size.columns);
+  }
+}
+
 // Adds the tile to the FOLD's running value, or starts that.
 static bn_tile run_fold(const machine *m, const bn_operation *step, bool first) {
   shape size = folded_shape(m);
   bn_tile out = dense(slot(m, step->slot), size), x = m->values[step->is.args[0]];
+  if (step->is.guard >= 0) {
+    fold_guarded(m, step, out, x, first);
+    return out;
+  }
   bool along_rows = size.columns < m->size.columns, along_columns = size.rows < m->size.rows;
   if (along_rows || along_columns) {
     int64_t *part = first ? out.data : spare_slot(m), *rows = (int64_t *)spare_slot(m) + 1;
@@ -295,9 +314,8 @@ static bn_tile run_fold(const machine *m, const bn_operation *step, bool first) 
 
 // Moves the float32 sums of a phase into their totals, and at the end the totals back.
 static void carry_sums(const machine *m, int phase, bool first, bool last) {
-  const bn_code *code = m->bound->code;
   shape size = folded_shape(m);
-  for (const bn_operation *step = code->steps; step < code->steps + code->count; step++) {
+  for (const bn_operation *step = m->piece->steps; step < m->piece->steps + m->piece->count; step++) {
     const bn_instruction *is = &step->is;
     if (is->opcode != BN_FOLD || is->phase != phase || is->function != BN_ADD_FN || is->type != BURNISH_FLOAT32)
       continue;
@@ -313,24 +331,22 @@ static void carry_sums(const machine *m, int phase, bool first, bool last) {
 // ---- Passes over the reduced axes
 
 static void run_steps(machine *m, uint64_t passes, bool first) {
-  const bn_code *code = m->bound->code;
-  for (int i = 0; i < code->count; i++) {
-    const bn_operation *step = &code->steps[i];
+  for (const bn_operation *step = m->piece->steps; step < m->piece->steps + m->piece->count; step++) {
     if (!(step->passes & passes)) continue;
-    bn_tile *value = &m->values[i];
+    bn_tile *value = &m->values[step->index];
     switch (step->is.opcode) {
       case BN_LITERAL: *value = uniform(&step->literal); break;
       case BN_INDEX:
-        *value = write_positions(m, slot(m, step->slot), ramp_of(m, i), input_or(m, step->is.args[0], &zero));
+        *value = write_positions(m, slot(m, step->slot), ramp_of(m, step->index), input_or(m, step->is.args[0], &zero));
         break;
-      case BN_INSIDE: *value = run_inside(m, step, i); break;
-      case BN_CHECK: *value = run_check(m, step, i); break;
-      case BN_LOAD: *value = run_load(m, step, i); break;
+      case BN_INSIDE: *value = run_inside(m, step); break;
+      case BN_CHECK: *value = run_check(m, step); break;
+      case BN_LOAD: *value = run_load(m, step); break;
       case BN_PRODUCT: *value = m->product; break;
-      case BN_APPLY: *value = run_apply(m, step, i); break;
+      case BN_APPLY: *value = run_apply(m, step); break;
       case BN_CONVERT: *value = run_convert(m, step); break;
       case BN_FOLD: *value = run_fold(m, step, first); break;
-      case BN_STORE: run_store(m, step, i); break;
+      case BN_STORE: run_store(m, step); break;
     }
   }
 }
@@ -388,35 +404,47 @@ static void run_reduction(machine *m) {
   while (advance(m, stored));
 }
 
-static void run_machine(machine *m) {
-  if (m->bound->reduced)
-    run_reduction(m);
-  else
-    run_steps(m, 1, false);
+// Runs an area that begins at the origin, piece by piece. Along a reduced axis it is the first tile.
+static void run_area(machine *m, shape area, bn_tile product) {
+  const bn_bound_code *bound = m->bound;
+  int64_t row = m->origin[bound->row_axis], column = m->origin[bound->column_axis];
+  for (m->piece = bound->pieces; m->piece < bound->pieces + bound->piece_count; m->piece++) {
+    int64_t c = BN_MAX(column, m->piece->first), end = BN_MIN(column + area.columns, m->piece->end);
+    if (c >= end && area.columns) continue;
+    do {
+      int64_t width = BN_MIN(bound->code->tile_size, end - c), height = bound->code->tile_size / BN_MAX(1, width),
+              r = 0;
+      do {
+        m->origin[bound->row_axis] = row + r;
+        m->origin[bound->column_axis] = c;
+        m->size = (shape){BN_MIN(height, area.rows - r), width};
+        m->product = (bn_tile){bn_element(product.data, r * product.row + c - column, sizeof(float)), product.row, 1};
+        if (bound->reduced)
+          run_reduction(m);
+        else
+          run_steps(m, 1, false);
+      } while ((r += height) < area.rows);
+    } while ((c += bound->code->tile_size) < end);
+  }
 }
 
 void bn_run_tile(const bn_bound_code *bound, const bn_worker *worker, const int64_t *origin) {
   machine m = {bound, bound->code->isa, worker, (bn_tile *)worker->scratch};
   memcpy(m.origin, origin, sizeof m.origin);
-  m.size = (shape){extent_here(&m, bound->row_axis), extent_here(&m, bound->column_axis)};
-  run_machine(&m);
+  run_area(&m, (shape){extent_here(&m, bound->row_axis), extent_here(&m, bound->column_axis)}, (bn_tile){0});
 }
 
 void bn_run_block(const bn_bound_code *bound, const bn_worker *worker, int64_t row, int64_t rows, int64_t column,
                   int64_t columns, bn_tile product) {
   machine m = {bound, bound->code->isa, worker, (bn_tile *)worker->scratch};
   int last = bound->rank - 1;
-  int64_t width = BN_MIN(columns, bound->tile[last]), most_rows = bound->code->tile_size / width;
+  if (bound->reduced) columns = bound->tile[last];
   for (int64_t r = 0, height; r < rows; r += height) {
     int64_t rest = row + r;
     for (int axis = last - 1; axis > 0; rest /= bound->extents[axis--]) m.origin[axis] = rest % bound->extents[axis];
-    height = BN_MIN(BN_MIN(most_rows, rows - r), bound->extents[last - 1] - m.origin[last - 1]);
-    // A reduction covers its whole row at once.
-    for (int64_t c = 0; c < (bound->reduced ? 1 : columns); c += width) {
-      m.origin[last] = column + c;
-      m.size = (shape){height, BN_MIN(width, columns - c)};
-      m.product = (bn_tile){bn_element(product.data, r * product.row + c, sizeof(float)), product.row, 1};
-      run_machine(&m);
-    }
+    m.origin[last] = column;
+    height = BN_MIN(rows - r, bound->extents[last - 1] - m.origin[last - 1]);
+    run_area(&m, (shape){height, columns},
+             (bn_tile){bn_element(product.data, r * product.row, sizeof(float)), product.row});
   }
 }

@@ -75,7 +75,8 @@ typedef struct {
   bn_conv_axis y, x;
   const float *input;  // the image begins at input + origin, though only the rows that are needed need exist
   int64_t origin;
-  const float *weights;  // [vectors of channels][y.taps][x.taps][lanes]
+  const float *weights;  // [vectors of channels][y.taps][group_size][x.taps][lanes]
+  int group_size;        // channels that mix: a power of two, at most the lanes
   int64_t first_row, rows;
   bn_finish finish;
 } bn_depthwise;

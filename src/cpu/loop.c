@@ -48,27 +48,34 @@ static int transposed_axis(const bn_bound_code *bound) {
   return 0;
 }
 
-// The innermost axis before the last that is long enough to fill a good part of a tile, or else the longest.
-static int long_axis(const bn_bound_code *bound, int64_t enough) {
+// The innermost axis before `inner` that has at least `enough` places, or else the longest.
+static int long_axis(const bn_bound_code *bound, int inner, int64_t enough) {
   int best = 0;
-  for (int axis = bound->rank - 2; axis > 0 && bound->extents[best] < enough; axis--) {
+  for (int axis = inner - 1; axis > 0 && bound->extents[best] < enough; axis--) {
     if (bound->extents[axis] > bound->extents[best]) best = axis;
   }
   return best;
 }
 
-static void choose_tiles(bn_bound_code *bound) {
+static void choose_tiles(bn_bound_code *bound, bn_arena *arena) {
   int last = bound->rank - 1, across = transposed_axis(bound);
   int64_t size = bound->code->tile_size, columns = BN_MAX(1, bound->extents[last]);
-  int other = across ? across : long_axis(bound, BN_CEIL_DIV(size / 4, columns));
+  int other = across ? across : long_axis(bound, last, BN_CEIL_DIV(size / 4, columns));
+  if (bound->reduced && !(bound->reduced >> last & 1) && bound->extents[other] < SHORT_ROW) {  // a pooling window
+    int kept = long_axis(bound, __builtin_ctz(bound->reduced), SHORT_ROW);
+    if (bound->extents[kept] >= bound->extents[other]) other = kept;
+  }
   if (columns < SHORT_ROW && bound->extents[other] > 2 * columns) {
-    bn_shape_tiles(bound, last, other, size / columns);
+    // If that still leaves a small tile, its rows run along a third axis.
+    int third = long_axis(bound, other, BN_CEIL_DIV(size / 8, bound->extents[other]));
+    bool small = columns * bound->extents[other] < size / 8 && bound->extents[third] > columns;
+    bn_shape_tiles(bound, arena, small ? third : last, other, size / columns);
   } else if (across) {
-    bn_shape_tiles(bound, across, last, BN_MAX(TRANSPOSED_COLUMNS, size / bound->extents[across] / 16 * 16));
+    bn_shape_tiles(bound, arena, across, last, BN_MAX(TRANSPOSED_COLUMNS, size / bound->extents[across] / 16 * 16));
   } else {
     // Narrow tiles let a fold of columns take many rows at a step, and give threads something to share.
     bool folds_columns = bound->reduced >> other & 1 && !(bound->reduced >> last & 1);
-    bn_shape_tiles(bound, other, last, folds_columns ? TRANSPOSED_COLUMNS : size);
+    bn_shape_tiles(bound, arena, other, last, folds_columns ? TRANSPOSED_COLUMNS : size);
   }
 }
 
@@ -76,7 +83,8 @@ static bn_job *bind(const bn_cpu_kernel *base, bn_arena *arena, const int64_t *s
   loop_job *job = BN_NEW(arena, loop_job, 1);
   bn_bound_code *bound = &job->bound;
   *bound = job->by_lines = bn_bind_code(&((const loop_kernel *)base)->code, arena, symbols);
-  choose_tiles(bound);
+  choose_tiles(bound, arena);
+  if (bn_runs_by_lines(&base->group->program)) bn_shape_blocks(&job->by_lines, arena);
   double points = 1;
   job->base.units = 1;
   for (int axis = 0; axis < bound->rank; axis++) {

@@ -192,7 +192,7 @@ static void offer_shapes(const bn_cpu *cpu, const bn_group *group, bn_offers *of
 
 static void offer(const bn_cpu *cpu, const bn_group *groups, int count, bn_offers *offers) {
   (void)count;
-  if ((groups->kind != BN_DOT_GROUP && groups->kind != BN_CONV_GROUP) || bn_is_depthwise(groups)) return;
+  if ((groups->kind != BN_DOT_GROUP && groups->kind != BN_CONV_GROUP) || bn_is_depthwise(cpu, groups)) return;
   offer_shapes(cpu, groups, offers, BN_PLAIN_ROUNDING, "panels");
   if (!groups->operands[1].packed) return;
   bn_geometry shape = bn_geometry_of(groups, NULL);

@@ -2,7 +2,7 @@
 #include "cpu/program.h"
 
 // A few tiles of this many float32 fill the first-level cache.
-#define TILE_SIZE 2048
+#define TILE_SIZE 4096
 #define MAX_PHASES 63
 
 static bn_scalar scalar_of(const bn_instruction *literal) {
@@ -22,6 +22,7 @@ bn_code bn_translate(const bn_cpu *cpu, bn_arena *arena, const bn_group *group) 
     bn_operation *step = &code.steps[i];
     bn_instruction *is = &step->is;
     *is = program->code[i];
+    step->index = i;
     if (is->opcode == BN_LITERAL) step->literal = scalar_of(is);
     if (is->opcode == BN_APPLY) {
       bn_dtype operands = code.steps[is->args[bn_functions[is->function].arity - 1]].is.type;
@@ -55,6 +56,7 @@ void bn_plan_code(bn_code *code, bn_arena *arena) {
   int *last_use = BN_NEW(arena, int, code->count), *free_after = BN_NEW(arena, int, 2 * (size_t)code->count);
   for (int i = 0; i < code->count; i++) {
     code->steps[i].uses = 0;
+    code->steps[i].stored = i == code->steps[code->count - 1].is.args[0];
     code->steps[i].passes = i == code->count - 1;
   }
   for (int i = code->count - 1; i >= 0; i--) {
@@ -87,7 +89,7 @@ void bn_plan_code(bn_code *code, bn_arena *arena) {
       code->slots = BN_MAX(code->slots, slot + 1);
     }
   }
-  code->tile_size = code->slots <= 32 ? TILE_SIZE : TILE_SIZE / 4;
+  code->tile_size = code->slots <= 32 ? TILE_SIZE : TILE_SIZE / 8;
 }
 
 bn_bound_code bn_bind_code(const bn_code *code, bn_arena *arena, const int64_t *symbols) {
@@ -105,15 +107,23 @@ bn_bound_code bn_bind_code(const bn_code *code, bn_arena *arena, const int64_t *
     for (int axis = 0; axis < program->rank; axis++)
       position->strides[axis + 1] = bn_dim_evaluate(is->at.strides[axis], symbols);
   }
-  bn_shape_tiles(&bound, bound.rank - 2, bound.rank - 1, code->tile_size);
+
   return bound;
 }
 
-void bn_shape_tiles(bn_bound_code *bound, int row_axis, int column_axis, int64_t most_columns) {
+void bn_shape_tiles(bn_bound_code *bound, bn_arena *arena, int row_axis, int column_axis, int64_t most_columns) {
   bound->row_axis = row_axis;
   bound->column_axis = column_axis;
   for (int axis = 0; axis < bound->rank; axis++) bound->tile[axis] = 1;
   int64_t columns = BN_MAX(1, BN_MIN(bound->extents[column_axis], most_columns));
   bound->tile[column_axis] = columns;
+  bn_cut_pieces(bound, arena);
+  // Narrow pieces take more rows at a time.
+  if (!(bound->reduced >> row_axis & 1))
+    columns = BN_MAX(1, BN_MIN(columns, bound->extents[column_axis] / bound->piece_count));
   bound->tile[row_axis] = BN_MAX(1, BN_MIN(bound->extents[row_axis], bound->code->tile_size / columns));
+}
+
+void bn_shape_blocks(bn_bound_code *bound, bn_arena *arena) {
+  bn_shape_tiles(bound, arena, bound->rank - 2, bound->rank - 1, bound->code->tile_size);
 }

@@ -17,7 +17,8 @@ typedef struct {
   bn_activation activation;  // if it has a kind, the instruction is this function of args[0] instead
   bn_tile_function function;
   bn_scalar literal;  // for a FOLD, its identity
-  int uses, slot;
+  int index, uses, slot;
+  bool stored;      // the STORE takes its value
   uint64_t passes;  // bit p: the FOLDs of phase p need it. Bit 0: the STORE does
 } bn_operation;
 
@@ -43,6 +44,13 @@ typedef struct {
   int64_t offset, limit, strides[BN_MAX_RANK + 1];
 } bn_position;
 
+// The live steps for a run of columns. A FOLD among them may have a guard, which does not vary along the rows.
+typedef struct {
+  int64_t first, end;
+  int count;
+  const bn_operation *steps;
+} bn_piece;
+
 typedef struct {
   const bn_code *code;
   int rank, row_axis, column_axis;
@@ -50,11 +58,16 @@ typedef struct {
   int64_t extents[BN_MAX_RANK + 1];
   int64_t tile[BN_MAX_RANK + 1];  // a whole tile's extents
   bn_position *positions;         // by instruction
+  int piece_count;
+  bn_piece *pieces;
 } bn_bound_code;
 
-// The tiles span the last two axes, until bn_shape_tiles says otherwise.
+// Binding leaves the tiles to be shaped.
 bn_bound_code bn_bind_code(const bn_code *code, bn_arena *arena, const int64_t *symbols);
-void bn_shape_tiles(bn_bound_code *bound, int row_axis, int column_axis, int64_t most_columns);
+void bn_shape_tiles(bn_bound_code *bound, bn_arena *arena, int row_axis, int column_axis, int64_t most_columns);
+// Over the last two axes, as bn_run_block needs.
+void bn_shape_blocks(bn_bound_code *bound, bn_arena *arena);
+void bn_cut_pieces(bn_bound_code *bound, bn_arena *arena);
 
 // Runs the tile that begins at `origin`, over all of the reduced axes.
 void bn_run_tile(const bn_bound_code *bound, const bn_worker *worker, const int64_t *origin);

@@ -1,4 +1,4 @@
-// The matrix and depthwise micro-kernels. Each sum is one chain of multiply-adds in the order of k, so its bits do
+// The matrix micro-kernels. Each sum is one chain of multiply-adds in the order of k, so its bits do
 // not depend on the shape of the tile.
 #pragma once
 
@@ -158,78 +158,4 @@ static void matmul(const bn_matmul *m) {
   static const tile_kernels kernels[2] = {TILE_SHAPES(LIST_TILE) PAIRS_TILE_SHAPES(LIST_PAIRS_TILE)};
   static const int tile_rows[] = {TILE_ROWS};
   run_tiles(m, kernels[m->pairs], tile_rows);
-}
-
-// ---- Depthwise convolution
-
-#define MAX_TAPS 7
-
-// Bit j tells whether first + j * step lies within [0, size), for j below `count`.
-INLINE uint32_t inside_bits(int64_t first, int64_t step, int count, int64_t size) {
-  if (first >= 0 && first + (count - 1) * step < size) return UINT32_MAX;
-  uint32_t bits = 0;
-  for (int j = 0; j < count; j++) bits |= (uint32_t)((uint64_t)(first + j * step) < (uint64_t)size) << j;
-  return bits;
-}
-
-// Adds `taps` neighbouring taps to the sums of MAX_ROWS pixels, loading each input once.
-INLINE void slide_window(tile_sums sums, const float *input, int64_t at, int64_t step, uint32_t inside, int64_t lanes,
-                         const float *weights, int taps, int stride) {
-  vfloat factors[MAX_TAPS];
-  UNROLLED for (int t = 0; t < taps; t++) factors[t] = load(weights + (int64_t)t * LANES);
-  UNROLLED for (int j = 0; j < (MAX_ROWS - 1) * stride + taps; j++, at += step) {
-    if (__builtin_expect(!(inside >> j & 1), 0)) continue;
-    vfloat x = load_first(input + at, lanes);
-    UNROLLED for (int t = 0; t < taps; t++) {
-      int pixel = (j - t) / stride;
-      if (j >= t && (j - t) % stride == 0 && pixel < MAX_ROWS) sums[pixel][0] = fmadd(x, factors[t], sums[pixel][0]);
-    }
-  }
-}
-
-// Up to MAX_ROWS pixels from (y, x) on. With `taps` 1 it serves any window, a tap at a time.
-INLINE void depthwise_pixels(const bn_depthwise *d, int64_t y, int64_t x, int taps, int stride) {
-  int64_t top = y * d->y.stride - d->y.before, left = x * d->x.stride - d->x.before;
-  int64_t gap = taps == 1 ? d->x.stride : 1, across = taps == 1 ? d->x.taps : taps;
-  int inputs = (MAX_ROWS - 1) * stride + taps;
-  uint32_t inside = inside_bits(left, gap, inputs, d->x.size);
-  for (int64_t c = 0; c < d->finish.columns; c += LANES) {
-    int64_t lanes = BN_MIN(LANES, d->finish.columns - c);
-    tile_sums sums;
-    clear_sums(sums, MAX_ROWS, 1);
-    const float *weights = d->weights + c * d->y.taps * across;
-    for (int64_t i = 0, row = top; i < d->y.taps; i++, row += d->y.dilation, weights += across * LANES) {
-      if ((uint64_t)row >= (uint64_t)d->y.size) continue;
-      for (int64_t t = 0, column = left; t < across; t += taps, column += d->x.dilation) {
-        if (taps == 1) inside = inside_bits(column, gap, inputs, d->x.size);
-        slide_window(sums, d->input, d->origin + row * d->y.step + column * d->x.step + c, gap * d->x.step, inside,
-                     lanes, weights + t * LANES, taps, stride);
-      }
-    }
-    finish_sums(sums, MAX_ROWS, 1, lanes, d->x.out_size - x, &d->finish, (y - d->first_row) * d->x.out_size + x, c);
-  }
-}
-
-INLINE void depthwise_rows(const bn_depthwise *conv, int taps, int stride) {
-  bn_depthwise d = *conv;
-  for (int64_t row = 0; row < d.rows; row++) {
-    for (int64_t x = 0; x < d.x.out_size; x += MAX_ROWS) depthwise_pixels(&d, d.first_row + row, x, taps, stride);
-    finish_in_cache(&conv->finish, row * d.x.out_size, d.x.out_size);
-  }
-}
-
-#define WINDOWS(X) X(3, 1) X(3, 2) X(5, 1) X(5, 2) X(7, 1)
-#define DEFINE_WINDOW(taps, stride)                                                             \
-  static __attribute__((noinline)) void depthwise_##taps##_##stride(const bn_depthwise *conv) { \
-    depthwise_rows(conv, taps, stride);                                                         \
-  }
-WINDOWS(DEFINE_WINDOW)
-DEFINE_WINDOW(1, 1)
-
-static void depthwise(const bn_depthwise *conv) {
-  void (*kernel)(const bn_depthwise *) = depthwise_1_1;
-#define CHOOSE_WINDOW(width, step) \
-  if (conv->x.taps == (width) && conv->x.stride == (step) && conv->x.dilation == 1) kernel = depthwise_##width##_##step;
-  WINDOWS(CHOOSE_WINDOW)
-  kernel(conv);
 }

@@ -1,4 +1,5 @@
 // Compiled once for each instruction set, with BN_ISA naming the table.
+#include "cpu/simd/depthwise.h"
 #include "cpu/simd/triples.h"
 #include "cpu/simd/winograd.h"
 

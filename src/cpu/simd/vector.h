@@ -57,17 +57,18 @@ INLINE vfloat broadcast(const float *from) {
 INLINE vfloat choose(vint mask, vfloat yes, vfloat no) { return (vfloat)((mask & (vint)yes) | (~mask & (vint)no)); }
 INLINE vfloat magnitude(vfloat x) { return (vfloat)((vint)x & INT32_MAX); }
 
-INLINE vint first_lanes(int64_t count) {
+INLINE vint lane_numbers(void) {
   static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return (vint)load((const float *)numbers) < (int32_t)count;
+  return (vint)load((const float *)numbers);
 }
+INLINE vint first_lanes(int64_t count) { return lane_numbers() < (int32_t)count; }
 
 #define LANEWISE(expression)                                \
   vfloat result = {0};                                      \
   for (int i = 0; i < LANES; i++) result[i] = (expression); \
   return result
 
-// Each set gives: fmadd; at_least and at_most, which keep a NaN in x; root; and load_where. load_first and
+// Each set gives: fmadd; at_least and at_most, which keep a NaN in x; root; permute; and load_where. load_first and
 // store_first take 1 to LANES lanes, and the others load as 0.
 #if defined(__AVX512F__)
 
@@ -83,6 +84,7 @@ INLINE vfloat load_first(const float *from, int64_t count) { return _mm512_maskz
 INLINE void store_first(float *to, vfloat x, int64_t count) { _mm512_mask_storeu_ps(to, first_bits(count), x); }
 INLINE vfloat from_float16(vhalf x) { return _mm512_cvtph_ps((__m256i)x); }
 INLINE vhalf to_float16(vfloat x) { return (vhalf)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE vfloat permute(vfloat x, vint order) { return _mm512_permutexvar_ps((__m512i)order, x); }
 #define ZIP_LOW 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
 #define ZIP_HIGH 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
 
@@ -104,6 +106,7 @@ INLINE void store_first(float *to, vfloat x, int64_t count) {
 }
 INLINE vfloat from_float16(vhalf x) { return _mm256_cvtph_ps((__m128i)x); }
 INLINE vhalf to_float16(vfloat x) { return (vhalf)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE vfloat permute(vfloat x, vint order) { return _mm256_permutevar8x32_ps(x, (__m256i)order); }
 #define ZIP_LOW 0, 8, 1, 9, 2, 10, 3, 11
 #define ZIP_HIGH 4, 12, 5, 13, 6, 14, 7, 15
 
@@ -140,6 +143,7 @@ INLINE void store_first(float *to, vfloat x, int64_t count) {
   else
     store_part(to, x, count);
 }
+INLINE vfloat permute(vfloat x, vint order) { LANEWISE(x[order[i]]); }
 #define ZIP_LOW 0, 4, 1, 5
 #define ZIP_HIGH 2, 6, 3, 7
 
