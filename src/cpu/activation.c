@@ -102,11 +102,12 @@ static bn_activation activation_of(const form *f) {
   if (is_bare_clamp(f) && only(f->argument, 1) && u[1] == 1)
     return (bn_activation){BN_CLAMP, (float)f->low, (float)f->high};
   bool tame = is_tame(u[0]) && is_tame(u[1]) && is_tame(u[3]) && is_tame(scale) && is_tame(shift);
-  if (!tame || !only(f->plain, 1) || !only(f->gated, 1) || scale <= 0 || u[1] == 0 || u[2] != 0)
+  if (!tame || !only(f->plain, 1) || !only(f->gated, 1) || scale <= 0 || u[1] == 0 || u[2] != 0 ||
+      (u[3] != 0 && f->gate != BN_GATED_TANH))
     return (bn_activation){0};
   if (f->gate != BN_GATED_CLAMP)
     return (bn_activation){f->gate, 0, 0, (float)u[0], (float)u[1], (float)u[3], (float)scale, (float)shift};
-  if (u[3] != 0) return (bn_activation){0};
+
   return (bn_activation){BN_GATED_CLAMP, (float)(scale * f->low + shift), (float)(scale * f->high + shift),
                          (float)(scale * u[0] + shift), (float)(scale * u[1])};
 }

@@ -108,11 +108,10 @@ static void multiply(const bn_isa *isa, bn_tile out, bool adds, bn_tile a, const
                      int64_t depth, int64_t columns) {
   for (int64_t first = 0, count; first < columns; first += count) {
     count = panel_columns(isa, first, columns);
-    float *corner = (float *)out.data + first;
-    isa->matmul(
-        &(bn_matmul){rows, 1, depth, .a = a.data, .a_row = a.row, .b = panels + first * depth,
-                     .b_row = BN_ROUND_UP(count, isa->lanes),
-                     .finish = {corner, out.row, count, .addend = adds ? corner : NULL, .addend_row = out.row}});
+    bn_rows corner = {(float *)out.data + first, out.row};
+    isa->matmul(&(bn_matmul){rows, 1, depth, .a = a.data, .a_row = a.row, .b = panels + first * depth,
+                             .b_row = BN_ROUND_UP(count, isa->lanes),
+                             .finish = {corner, count, .addend = adds ? corner : (bn_rows){0}}});
   }
 }
 

@@ -9,11 +9,6 @@ static bool is_matrix(const bn_program *program, const bn_affine *at) {
   return bn_dim_is(at->strides[last], 1) || bn_dim_is(program->extents[last], 1);
 }
 
-bool bn_stores_directly(const bn_group *group) {
-  const bn_program *program = &group->program;
-  return group->result->type == BURNISH_FLOAT32 && is_matrix(program, &program->code[program->count - 1].at);
-}
-
 // The step that alone uses `value`, or NULL.
 static bn_operation *only_user(const bn_code *code, int value) {
   for (int i = value + 1; i < code->count && code->steps[value].uses == 1; i++) {
@@ -29,10 +24,10 @@ static bool absorb_sum(bn_epilogue *epilogue, const bn_instruction *sum, int val
   const bn_program *program = epilogue->rest.program;
   int other = sum->args[sum->args[0] == value];
   const bn_instruction *load = &program->code[other];
-  if (load->opcode != BN_LOAD || load->buffer->type != BURNISH_FLOAT32 || load->guard >= 0 || load->args[0] >= 0 ||
-      !is_matrix(program, &load->at))
-    return false;
-  bool is_row = bn_dim_is(load->at.strides[program->rank - 2], 0);
+  if (load->opcode != BN_LOAD || load->guard >= 0 || load->args[0] >= 0 || !is_matrix(program, &load->at)) return false;
+  bn_dtype type = load->buffer->type;
+  if (type != BURNISH_FLOAT32 && type != BURNISH_BFLOAT16) return false;
+  bool is_row = bn_dim_is(load->at.strides[program->rank - 2], 0) && type == BURNISH_FLOAT32;
   int *place = is_row && epilogue->bias < 0 ? &epilogue->bias : &epilogue->addend;
   if (*place >= 0) return false;
   *place = other;
@@ -41,8 +36,7 @@ static bool absorb_sum(bn_epilogue *epilogue, const bn_instruction *sum, int val
 
 bn_epilogue bn_split_epilogue(const bn_cpu *cpu, bn_arena *arena, const bn_group *group) {
   BN_ASSERT(group->program.rank >= 2);
-  bn_epilogue epilogue = {bn_translate(cpu, arena, group), .direct = bn_stores_directly(group), .bias = -1,
-                          .addend = -1};
+  bn_epilogue epilogue = {bn_translate(cpu, arena, group), .bias = -1, .addend = -1};
   bn_code *code = &epilogue.rest;
   bn_plan_code(code, arena);
   int value = -1;
@@ -60,13 +54,20 @@ bn_epilogue bn_split_epilogue(const bn_cpu *cpu, bn_arena *arena, const bn_group
     user->is = code->steps[value].is;
   }
   bn_plan_code(code, arena);
-  epilogue.has_rest = !epilogue.direct || code->steps[code->count - 1].is.args[0] != value;
+  const bn_instruction *store = &code->steps[code->count - 1].is;
+  bool narrows =
+      store->buffer->type == BURNISH_BFLOAT16 && store->args[0] == value && epilogue.activation.kind <= BN_GATED_CLAMP;
+  epilogue.direct = (store->buffer->type == BURNISH_FLOAT32 || narrows) && is_matrix(&group->program, &store->at);
+  epilogue.has_rest = !epilogue.direct || store->args[0] != value;
   return epilogue;
 }
 
+static size_t block_offset(const bn_epilogue *epilogue) {
+  return epilogue->has_rest ? bn_code_scratch(&epilogue->rest) : 0;
+}
+
 size_t bn_epilogue_scratch(const bn_epilogue *epilogue, int64_t points) {
-  if (!epilogue->has_rest) return 0;
-  return bn_code_scratch(&epilogue->rest) + (epilogue->direct ? 0 : BN_ROUND_UP(points * sizeof(float), 64));
+  return block_offset(epilogue) + BN_ROUND_UP(points * sizeof(float), 64);
 }
 
 bn_bound_epilogue bn_bind_epilogue(const bn_epilogue *epilogue, bn_arena *arena, const int64_t *symbols) {
@@ -76,31 +77,39 @@ bn_bound_epilogue bn_bind_epilogue(const bn_epilogue *epilogue, bn_arena *arena,
 }
 
 // Where the LOAD or STORE `index` finds (row, column).
-static bn_tile locate(const bn_bound_code *rest, const bn_worker *worker, int index, int64_t row, int64_t column) {
-  if (index < 0) return (bn_tile){0};
+static inline bn_rows locate(const bn_bound_code *rest, const bn_worker *worker, int index, int64_t row,
+                             int64_t column) {
+  if (index < 0) return (bn_rows){0};
   const bn_position *at = &rest->positions[index];
+  const bn_buffer *buffer = rest->code->program->code[index].buffer;
   int64_t stride = at->strides[rest->rank - 2];
-  const void *base = bn_address(worker, rest->code->program->code[index].buffer);
-  return (bn_tile){bn_element(base, at->offset + row * stride + column, sizeof(float)), stride, 1};
+  bool narrow = buffer->type == BURNISH_BFLOAT16;
+  return (bn_rows){bn_element(bn_address(worker, buffer), at->offset + row * stride + column, narrow ? 2 : 4), stride,
+                   narrow};
+}
+
+static bn_rows scratch_block(const bn_epilogue *epilogue, const bn_worker *worker, int64_t columns) {
+  return (bn_rows){worker->scratch + block_offset(epilogue), columns};
 }
 
 bn_finish bn_begin_block(const bn_bound_epilogue *bound, const bn_worker *worker, int64_t row, int64_t column,
                          int64_t columns) {
   const bn_epilogue *epilogue = bound->epilogue;
-  bn_tile out = epilogue->direct ? locate(&bound->rest, worker, epilogue->rest.count - 1, row, column)
-                                 : (bn_tile){worker->scratch + bn_code_scratch(&epilogue->rest), columns, 1};
-  bn_tile addend = locate(&bound->rest, worker, epilogue->addend, row, column);
-  return (bn_finish){.out = out.data,
-                     .out_row = out.row,
+  return (bn_finish){.out = epilogue->direct ? locate(&bound->rest, worker, epilogue->rest.count - 1, row, column)
+                                             : scratch_block(epilogue, worker, columns),
                      .columns = columns,
                      .bias = locate(&bound->rest, worker, epilogue->bias, 0, column).data,
-                     .addend = addend.data,
-                     .addend_row = addend.row,
+                     .addend = locate(&bound->rest, worker, epilogue->addend, row, column),
                      .activation = epilogue->activation.kind ? &epilogue->activation : NULL};
+}
+
+bn_rows bn_partial_sums(const bn_bound_epilogue *bound, const bn_worker *worker, const bn_finish *finish) {
+  return finish->out.narrow ? scratch_block(bound->epilogue, worker, finish->columns) : finish->out;
 }
 
 void bn_end_block(const bn_bound_epilogue *bound, const bn_worker *worker, const bn_finish *finish, int64_t row,
                   int64_t rows, int64_t column) {
   if (!bound->epilogue->has_rest) return;
-  bn_run_block(&bound->rest, worker, row, rows, column, finish->columns, (bn_tile){finish->out, finish->out_row, 1});
+  bn_run_block(&bound->rest, worker, row, rows, column, finish->columns,
+               (bn_tile){finish->out.data, finish->out.row, 1});
 }

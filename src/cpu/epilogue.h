@@ -16,15 +16,16 @@ typedef struct {
   bn_bound_code rest;
 } bn_bound_epilogue;
 
-// Whether the result is float32 with evenly spaced rows.
-bool bn_stores_directly(const bn_group *group);
 bn_epilogue bn_split_epilogue(const bn_cpu *cpu, bn_arena *arena, const bn_group *group);
 // The epilogue takes the start of a worker's scratch: this much, for blocks of up to `points`.
 size_t bn_epilogue_scratch(const bn_epilogue *epilogue, int64_t points);
 bn_bound_epilogue bn_bind_epilogue(const bn_epilogue *epilogue, bn_arena *arena, const int64_t *symbols);
 
-// A micro-kernel's part for the block at (row, column), and what follows it.
+// A micro-kernel's part for the block at (row, column).
 bn_finish bn_begin_block(const bn_bound_epilogue *bound, const bn_worker *worker, int64_t row, int64_t column,
                          int64_t columns);
+// Where a block's partial sums may wait, in float32.
+bn_rows bn_partial_sums(const bn_bound_epilogue *bound, const bn_worker *worker, const bn_finish *finish);
+// Runs the rest.
 void bn_end_block(const bn_bound_epilogue *bound, const bn_worker *worker, const bn_finish *finish, int64_t row,
                   int64_t rows, int64_t column);

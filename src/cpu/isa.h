@@ -21,9 +21,9 @@ typedef enum {
   BN_NO_ACTIVATION,
   BN_CLAMP,          // x held within [low, high]
   BN_GATED_CLAMP,    // x * (u held within [low, high]), where u = constant + linear * x
-  BN_GATED_ERF,      // x * (scale * erf(u) + shift), where u = constant + linear * x + cubic * x^3
-  BN_GATED_TANH,     // likewise
+  BN_GATED_ERF,      // x * (scale * erf(u) + shift)
   BN_GATED_SIGMOID,  // likewise
+  BN_GATED_TANH,     // likewise, with cubic * x^3 added to u
 } bn_activation_kind;
 
 typedef struct {
@@ -31,15 +31,25 @@ typedef struct {
   float low, high, constant, linear, cubic, scale, shift;
 } bn_activation;
 
+// Rows of float32, or of bfloat16 if `narrow`.
+typedef struct {
+  void *data;
+  int64_t row;
+  bool narrow;
+} bn_rows;
+
+static inline bn_rows bn_rows_from(bn_rows rows, int64_t row) {
+  if (rows.data) rows.data = (char *)rows.data + row * rows.row * (rows.narrow ? 2 : 4);
+  return rows;
+}
+
 // What happens to sums before they leave the registers: out = activation(sum + bias + addend).
 typedef struct {
-  float *out;
-  int64_t out_row;
+  bn_rows out;
   int64_t columns;
-  const float *bias;    // one for each column, or NULL
-  const float *addend;  // may be NULL, or `out`
-  int64_t addend_row;
-  const bn_activation *activation;  // may be NULL
+  const float *bias;                // one for each column, or NULL
+  bn_rows addend;                   // its data may be NULL, or that of `out`
+  const bn_activation *activation;  // may be NULL. With a narrow `out`, it is a clamp or a gated clamp
 } bn_finish;
 
 // For a product of balanced operands: see triples.h.
@@ -84,6 +94,7 @@ typedef struct {
 // One tile of a Winograd convolution, with `side` outputs each way and (side + 2)^2 points.
 typedef struct {
   int side;
+  bool narrow;    // the input is bfloat16
   float *points;  // each is a run of channels, with room for a whole number of vectors
   int64_t point_step;
   int64_t y_step, x_step;            // in the input; for the output, only y_step, in pixels
@@ -126,7 +137,7 @@ typedef struct {
   // Transforms nine runs of `count` weights, a whole number of vectors.
   void (*winograd_weights)(int side, float *to, int64_t point_step, const float *taps, int64_t tap_step, int64_t count);
   // The tile's corner is at input + origin, which may lie outside the image.
-  void (*winograd_input)(const bn_winograd_tile *tile, const float *input, int64_t origin, int64_t channels);
+  void (*winograd_input)(const bn_winograd_tile *tile, const void *input, int64_t origin, int64_t channels);
   void (*winograd_output)(const bn_winograd_tile *tile, const bn_finish *finish, int64_t pixel);
 
   void (*triples)(const bn_matmul *product);

@@ -382,12 +382,15 @@ static void multiply(const product_job *job, const bn_worker *worker, int64_t ba
       m.a_offset = p.group * length + k;
       find_panel(job, worker, &m, batch, p, segment * length + k);
       k += m.length;
-      m.finish.activation = run == runs - 1 && k == length ? finish.activation : NULL;
+      bool last = run == runs - 1 && k == length;
+      m.finish.out = last ? finish.out : bn_partial_sums(&job->epilogue, worker, &finish);
+      m.finish.activation = last ? finish.activation : NULL;
       if (kernel->triples)
         bn_multiply_triples(isa, &l->triples, kernel->base.weights, balanced_rows(l, worker, rows), p.column, &m);
       else
         isa->matmul(&m);
-      m.finish = (bn_finish){finish.out, finish.out_row, finish.columns, NULL, finish.out, finish.out_row};
+      m.finish.bias = NULL;
+      m.finish.addend = m.finish.out;
     } while (k < length);
   }
   bn_end_block(&job->epilogue, worker, &finish, batch * shape->rows + row, rows, p.column);

@@ -73,8 +73,8 @@ void bn_multiply_triples(const bn_isa *isa, const bn_triples_layout *l, const fl
                           suits && !m.a_offset ? packed + l->column_terms + column : NULL};
     m.balance = &balance;
     m.a = a.rows + row * a.row;
-    m.finish.out = product->finish.out + row * m.finish.out_row;
-    if (m.finish.addend) m.finish.addend = product->finish.addend + row * m.finish.addend_row;
+    m.finish.out = bn_rows_from(product->finish.out, row);
+    m.finish.addend = bn_rows_from(product->finish.addend, row);
     isa->triples(&m);
   }
 }

@@ -1,5 +1,6 @@
-// Float32 3x3 convolutions by Winograd's method. The output is cut into square tiles. A block of tiles is transformed
-// into 16 or 36 points each, each point takes one matrix product over the channels, and the sums are transformed back.
+// 3x3 convolutions by Winograd's method, in float32. The output is cut into square tiles. A block of tiles is
+// transformed into 16 or 36 points each, each point takes one matrix product over the channels, and the sums are
+// transformed back.
 #include "cpu/epilogue.h"
 #include "cpu/geometry.h"
 
@@ -33,7 +34,7 @@ typedef struct {
 
 static bool applies(const bn_group *group) {
   const bn_operand *weights = &group->operands[1];
-  if (group->kind != BN_CONV_GROUP || !weights->packed || weights->buffer->type != BURNISH_FLOAT32) return false;
+  if (group->kind != BN_CONV_GROUP || !weights->packed || weights->buffer->type == BURNISH_FLOAT16) return false;
   const bn_window *window = &group->node->with.window;
   for (int axis = 0; axis < 2; axis++) {
     if (!bn_dim_is(weights->dims[axis + 1], 3) || window->stride[axis] != 1 || window->dilation[axis] != 1)
@@ -41,8 +42,7 @@ static bool applies(const bn_group *group) {
   }
   int64_t channels = weights->dims[3]->min;
   return window->groups == 1 && channels >= MIN_CHANNELS && channels <= MAX_CHANNELS &&
-         weights->dims[0]->min >= MIN_CHANNELS && group->operands[0].buffer->type == BURNISH_FLOAT32 &&
-         bn_stores_directly(group);
+         weights->dims[0]->min >= MIN_CHANNELS;
 }
 
 static void offer_side(const bn_cpu *cpu, const bn_group *group, bn_offers *offers, int side) {
@@ -73,7 +73,7 @@ static void offer_side(const bn_cpu *cpu, const bn_group *group, bn_offers *offe
 
 static void offer(const bn_cpu *cpu, const bn_group *groups, int count, bn_offers *offers) {
   (void)count;
-  if (!applies(groups)) return;
+  if (!applies(groups) || !bn_split_epilogue(cpu, offers->arena, groups).direct) return;
   offer_side(cpu, groups, offers, 2);
   offer_side(cpu, groups, offers, 4);
 }
@@ -161,10 +161,15 @@ static void transform_inputs(const winograd_job *job, const bn_worker *worker, i
   for (int64_t i = 0; i < count; i++) {
     corner at = corner_of(l, kernel->side, first + i);
     int64_t top = at.y - y->before, left = at.x - x->before;
-    bn_winograd_tile tile = {kernel->side,  (float *)(worker->scratch + l->inputs) + i * l->input_row,
-                             l->input_step, y->step,
-                             x->step,       -top,
-                             y->size - top, -left,
+    bn_winograd_tile tile = {kernel->side,
+                             l->shape.input.type == BURNISH_BFLOAT16,
+                             (float *)(worker->scratch + l->inputs) + i * l->input_row,
+                             l->input_step,
+                             y->step,
+                             x->step,
+                             -top,
+                             y->size - top,
+                             -left,
                              x->size - left};
     kernel->base.cpu->isa->winograd_input(&tile, bn_operand_at(&l->shape.input, worker, 0),
                                           at.image * l->shape.image_step + top * y->step + left * x->step,
@@ -184,6 +189,7 @@ static void transform_sums(const winograd_job *job, const bn_worker *worker, int
     run = BN_MIN(count - done, l->across - at.x / side);
     for (int64_t i = 0; i < run; i++) {
       bn_winograd_tile tile = {kernel->side,
+                               false,
                                (float *)(worker->scratch + l->sums) + (done + i) * kernel->panel_width,
                                l->sum_step,
                                width,
@@ -191,7 +197,7 @@ static void transform_sums(const winograd_job *job, const bn_worker *worker, int
                                .right = width - at.x - i * side};
       kernel->base.cpu->isa->winograd_output(&tile, &finish, pixel + i * side);
     }
-    for (int64_t i = 0; i < BN_MIN(side, height - at.y); i++, pixel += width) {
+    for (int64_t i = 0; kernel->epilogue.has_rest && i < BN_MIN(side, height - at.y); i++, pixel += width) {
       bn_finish line = bn_begin_block(&job->epilogue, worker, pixel, column, columns);
       bn_end_block(&job->epilogue, worker, &line, pixel, BN_MIN(run * side, width - at.x), column);
     }
@@ -210,13 +216,14 @@ static void run(const bn_job *base, const bn_worker *worker, int64_t unit) {
   *worker->staged = block;
   int64_t columns = BN_MIN(kernel->panel_width, l->shape.columns - column), width = BN_ROUND_UP(columns, isa->lanes);
   for (int64_t point = 0; point < kernel->points; point++) {
-    bn_matmul m = {count,
-                   1,
-                   channels,
-                   .a = (const float *)(worker->scratch + l->inputs) + point * l->input_step,
-                   .a_row = l->input_row,
-                   .b_row = width,
-                   .finish = {(float *)(worker->scratch + l->sums) + point * l->sum_step, kernel->panel_width, width}};
+    bn_matmul m = {
+        count,
+        1,
+        channels,
+        .a = (const float *)(worker->scratch + l->inputs) + point * l->input_step,
+        .a_row = l->input_row,
+        .b_row = width,
+        .finish = {{(float *)(worker->scratch + l->sums) + point * l->sum_step, kernel->panel_width}, width}};
     bn_use_weights(base->kernel, &m, (column * kernel->points + point * width) * channels);
     isa->matmul(&m);
   }

@@ -44,11 +44,12 @@ INLINE void slide_window(tile_sums sums, const float *input, int64_t at, int64_t
 INLINE void depthwise_pixels(const bn_depthwise *d, int64_t y, int64_t x, int64_t spread, window_form form) {
   int64_t top = y * d->y.stride - d->y.before, left = x * d->x.stride - d->x.before;
   int64_t gap = form.taps == 1 ? d->x.stride : spread, across = form.taps == 1 ? d->x.taps : form.taps;
-  int64_t pixel = (y - d->first_row) * d->x.out_size + x, count = BN_CEIL_DIV(d->x.out_size - x, spread);
+  int64_t pixel = (y - d->first_row) * d->x.out_size + x, count = d->x.out_size - x;
+  if (spread > 1) count = BN_CEIL_DIV(count, spread);
   int turns = form.grouped ? d->group_size : 1;
   bn_finish finish = d->finish;
-  finish.out += pixel * finish.out_row, finish.out_row *= spread;
-  if (finish.addend) finish.addend += pixel * finish.addend_row, finish.addend_row *= spread;
+  finish.out = bn_rows_from(finish.out, pixel), finish.out.row *= spread;
+  finish.addend = bn_rows_from(finish.addend, pixel), finish.addend.row *= spread;
   uint32_t inside = inside_bits(left, gap, inputs_of(form), d->x.size);
   for (int64_t c = 0; c < finish.columns; c += LANES) {
     int64_t lanes = BN_MIN(LANES, finish.columns - c);
@@ -60,8 +61,13 @@ INLINE void depthwise_pixels(const bn_depthwise *d, int64_t y, int64_t x, int64_
       for (int turn = 0; turn < turns; turn++) {
         for (int64_t t = 0, column = left; t < across; t += form.taps, column += d->x.dilation) {
           if (form.taps == 1) inside = inside_bits(column, gap, inputs_of(form), d->x.size);
-          slide_window(sums, d->input, d->origin + row * d->y.step + column * d->x.step + c, gap * d->x.step, inside,
-                       lanes, weights + (turn * across + t) * LANES, turn, form);
+          int64_t at = d->origin + row * d->y.step + column * d->x.step + c;
+          const float *factors = weights + (turn * across + t) * LANES;
+          // The usual case has a copy with no tests.
+          if (inside == UINT32_MAX)
+            slide_window(sums, d->input, at, gap * d->x.step, UINT32_MAX, lanes, factors, turn, form);
+          else
+            slide_window(sums, d->input, at, gap * d->x.step, inside, lanes, factors, turn, form);
         }
       }
     }

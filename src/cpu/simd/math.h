@@ -16,7 +16,7 @@ INLINE vfloat polynomial(vfloat x, const float *coefficients, int count) {
 #define LN2_HIGH 0x1.62e4p-1F
 #define LN2_LOW 0x1.7f7d1cp-20F
 
-// For x within [-104, 89], or NaN.
+// Right for x within [-104, 89], and for NaN.
 INLINE vfloat bounded_exp(vfloat x) {
   static const float series[] = {1, 1, 0.499999996F, 0.166665772F, 0.0416668535F, 0.00836316216F, 0.00139013029F};
   vfloat shifted = fmadd(x, splat((float)M_LOG2E), splat(ROUNDER)), n = shifted - ROUNDER;
@@ -32,25 +32,26 @@ INLINE vfloat bounded_exp(vfloat x) {
 }
 
 INLINE vfloat vector_exp(vfloat x) { return bounded_exp(clamp(x, -104, 89)); }
-INLINE vfloat vector_sigmoid(vfloat x) { return 1 / (1 + vector_exp(-x)); }
+INLINE vfloat vector_sigmoid(vfloat x) { return reciprocal(1 + vector_exp(-x)); }
 
-// x P(x^2) / Q(x^2), for an odd function that rounds to 1 from `limit` on.
+// x P(x^2) / Q(x^2), for an odd function that tends to 1. At `limit` the quotient is a few ulps past 1, so the tails
+// are exact.
 INLINE vfloat saturating(vfloat x, float limit, const float *p, const float *q, int count) {
   vfloat within = clamp(x, -limit, limit), square = within * within;
-  vfloat quotient = within * polynomial(square, p, count) / polynomial(square, q, count);
-  return clamp(choose(magnitude(x) >= limit, x, quotient), -1, 1);
+  vfloat quotient = within * polynomial(square, p, count) * reciprocal(polynomial(square, q, count));
+  return clamp(quotient, -1, 1);
 }
 
 INLINE vfloat vector_erf(vfloat x) {
   static const float p[] = {1.12837915F, 0.190406981F, 0.0527487953F, 0.00376564014F, 2.84883436e-4F, 2.05008579e-6F};
   static const float q[] = {1, 0.502076534F, 0.114109328F, 0.0149692629F, 0.00116254148F, 3.80917367e-5F};
-  return saturating(x, 3.92F, p, q, BN_COUNT(p));
+  return saturating(x, 4.15F, p, q, BN_COUNT(p));
 }
 
 INLINE vfloat vector_tanh(vfloat x) {
   static const float p[] = {1, 0.133797195F, 0.00349403632F, 2.05835082e-5F, 1.33191051e-8F};
   static const float q[] = {1, 0.467130347F, 0.02587108F, 3.28309563e-4F, 7.7620339e-7F};
-  return saturating(x, 9.02F, p, q, BN_COUNT(p));
+  return saturating(x, 9.8F, p, q, BN_COUNT(p));
 }
 
 // With x = 2^n m and m within [sqrt 1/2, sqrt 2), log m = 2 atanh((m - 1) / (m + 1)).
@@ -81,7 +82,7 @@ INLINE vfloat activated(vfloat x, bn_activation_kind kind, const bn_activation *
   if (kind == BN_GATED_CLAMP)
     return x * clamp(fmadd(x, splat(with->linear), splat(with->constant)), with->low, with->high);
   vfloat slope = splat(with->linear);
-  if (with->cubic != 0) slope = fmadd(x * x, splat(with->cubic), slope);
+  if (kind == BN_GATED_TANH) slope = fmadd(x * x, splat(with->cubic), slope);
   vfloat u = fmadd(x, slope, splat(with->constant));
   vfloat gate = kind == BN_GATED_ERF ? vector_erf(u) : kind == BN_GATED_TANH ? vector_tanh(u) : vector_sigmoid(u);
   return x * fmadd(gate, splat(with->scale), splat(with->shift));

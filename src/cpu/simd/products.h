@@ -29,6 +29,31 @@ typedef vfloat tile_sums[MAX_ROWS][MAX_VECTORS];
 
 INLINE void clear_sums(tile_sums sums, int rows, int vectors) { EACH_ROW(r) EACH_VECTOR(v) sums[r][v] = splat(0); }
 
+INLINE void add_rows(tile_sums sums, int rows, int vectors, int64_t last, int64_t count, bn_rows from, int64_t row,
+                     int64_t column, bool narrow) {
+  int64_t at = row * from.row + column;
+  EACH_ROW(r) {
+    if (r >= count) break;
+    EACH_VECTOR(v) sums[r][v] += load_either(from.data, at + (int64_t)v * LANES, LANES_OF(v), narrow);
+    at += from.row;
+  }
+}
+
+INLINE void store_rows(tile_sums sums, int rows, int vectors, int64_t last, int64_t count, bn_rows to, int64_t row,
+                       int64_t column, bool narrow) {
+  int64_t at = row * to.row + column;
+  EACH_ROW(r) {
+    if (r >= count) break;
+    EACH_VECTOR(v) {
+      if (narrow)
+        store_halves((uint16_t *)to.data + at + (int64_t)v * LANES, to_bfloat16(sums[r][v]), LANES_OF(v));
+      else
+        store_first((float *)to.data + at + (int64_t)v * LANES, sums[r][v], LANES_OF(v));
+    }
+    at += to.row;
+  }
+}
+
 // Writes the first `count` rows at (row, column). Activations too long to unroll are left to finish_in_cache.
 INLINE void finish_sums(tile_sums sums, int rows, int vectors, int64_t last, int64_t count, const bn_finish *finish,
                         int64_t row, int64_t column) {
@@ -38,30 +63,25 @@ INLINE void finish_sums(tile_sums sums, int rows, int vectors, int64_t last, int
       EACH_ROW(r) sums[r][v] += bias;
     }
   }
-  if (finish->addend) {
-    const float *addend = finish->addend + row * finish->addend_row + column;
-    EACH_ROW(r) {
-      if (r >= count) break;
-      EACH_VECTOR(v) sums[r][v] += load_first(addend + r * finish->addend_row + (int64_t)v * LANES, LANES_OF(v));
-    }
-  }
+  if (finish->addend.data && finish->addend.narrow)
+    add_rows(sums, rows, vectors, last, count, finish->addend, row, column, true);
+  else if (finish->addend.data)
+    add_rows(sums, rows, vectors, last, count, finish->addend, row, column, false);
   const bn_activation *with = finish->activation;
   if (with && with->kind == BN_CLAMP) {
     EACH_ROW(r) EACH_VECTOR(v) sums[r][v] = activated(sums[r][v], BN_CLAMP, with);
   } else if (with && with->kind == BN_GATED_CLAMP) {
     EACH_ROW(r) EACH_VECTOR(v) sums[r][v] = activated(sums[r][v], BN_GATED_CLAMP, with);
   }
-  int64_t out_row = finish->out_row;
-  float *out = finish->out + row * out_row + column;
-  EACH_ROW(r) {
-    if (r >= count) break;
-    EACH_VECTOR(v) store_first(out + r * out_row + (int64_t)v * LANES, sums[r][v], LANES_OF(v));
-  }
+  if (finish->out.narrow)
+    store_rows(sums, rows, vectors, last, count, finish->out, row, column, true);
+  else
+    store_rows(sums, rows, vectors, last, count, finish->out, row, column, false);
 }
 
-static void finish_in_cache(const bn_finish *finish, int64_t row, int64_t rows) {
+INLINE void finish_in_cache(const bn_finish *finish, int64_t row, int64_t rows) {
   if (!finish->activation || finish->activation->kind <= BN_GATED_CLAMP) return;
-  bn_tile out = {finish->out + row * finish->out_row, finish->out_row, 1};
+  bn_tile out = {bn_rows_from(finish->out, row).data, finish->out.row, 1};
   activate(out, out, rows, finish->columns, finish->activation);
 }
 

@@ -177,42 +177,48 @@ static void transpose(float *to, int64_t to_row, const float *from, int64_t from
   }
 }
 
-#define DEFINE_CONVERTER(convert, from_type, to_type)                      \
-  INLINE void convert##_lanes(char *to, const char *from, int64_t count) { \
-    from_type x = {0};                                                     \
-    memcpy(&x, from, count * sizeof x[0]);                                 \
-    to_type y = convert(x);                                                \
-    memcpy(to, &y, count * sizeof y[0]);                                   \
-  }                                                                        \
-  static void convert##_run(void *to, const void *from, int64_t count) {   \
-    for (; count >= LANES; count -= LANES) {                               \
-      convert##_lanes(to, from, LANES);                                    \
-      to = (to_type *)to + 1, from = (const from_type *)from + 1;          \
-    }                                                                      \
-    if (count) convert##_lanes(to, from, count);                           \
+#define DEFINE_CONVERTERS(type)                                                     \
+  INLINE void from_##type##_lanes(float *to, const uint16_t *from, int64_t count) { \
+    store_first(to, from_##type(load_halves(from, count)), count);                  \
+  }                                                                                 \
+  INLINE void to_##type##_lanes(uint16_t *to, const float *from, int64_t count) {   \
+    store_halves(to, to_##type(load_first(from, count)), count);                    \
+  }                                                                                 \
+  DEFINE_RUN(from_##type, float, uint16_t) DEFINE_RUN(to_##type, uint16_t, float)
+#define DEFINE_RUN(convert, to_type, from_type)                                                                    \
+  static void convert##_run(void *to, const void *from, int64_t count) {                                           \
+    int64_t i = 0;                                                                                                 \
+    for (; i + LANES <= count; i += LANES) convert##_lanes((to_type *)to + i, (const from_type *)from + i, LANES); \
+    if (i < count) convert##_lanes((to_type *)to + i, (const from_type *)from + i, count - i);                     \
   }
-DEFINE_CONVERTER(from_float16, vhalf, vfloat)
-DEFINE_CONVERTER(from_bfloat16, vhalf, vfloat)
-DEFINE_CONVERTER(to_float16, vfloat, vhalf)
-DEFINE_CONVERTER(to_bfloat16, vfloat, vhalf)
+DEFINE_CONVERTERS(float16)
+DEFINE_CONVERTERS(bfloat16)
 
 // ---- Attention's softmax
 
 // Terms too small to be normal numbers become 0, since subnormals slow some processors' products down.
-INLINE vfloat softmax_term(vfloat x) { return choose(x < -87, splat(0), bounded_exp(at_least(x, splat(-87)))); }
+INLINE vfloat softmax_term(vfloat x) { return choose(x < -87, splat(0), bounded_exp(x)); }
+
+// A NaN that this drops still reaches the sum.
+DEFINE_VECTOR_FUNCTION(vector_peak, at_least(a, b))
 
 // Scales a row and adds its bias, filling its last vector with -infinity. Returns the peak.
 INLINE float bias_scores(float *scores, int64_t columns, float scale, const float *bias, int64_t bias_column) {
   vfloat peak = splat(-INFINITY);
-  for (int64_t c = 0; c < columns; c += LANES) {
-    int64_t count = BN_MIN(LANES, columns - c);
-    vfloat added = bias_column ? load_first(bias + c, count) : splat(*bias);
-    vfloat x = fmadd(load_first(scores + c, count), splat(scale), added);
-    if (count < LANES) x = choose(first_lanes(count), x, splat(-INFINITY));
+  vfloat same = splat(*bias);
+  int64_t c = 0;
+  for (; c + LANES <= columns; c += LANES) {
+    vfloat x = fmadd(load(scores + c), splat(scale), bias_column ? load(bias + c) : same);
     store(scores + c, x);
     peak = at_least(peak, x);
   }
-  return fold_lanes(peak, vector_MAX);
+  if (c < columns) {
+    vfloat x = fmadd(load_first(scores + c, columns - c), splat(scale),
+                     bias_column ? load_first(bias + c, columns - c) : same);
+    store(scores + c, choose(first_lanes(columns - c), x, splat(-INFINITY)));
+    peak = at_least(peak, load(scores + c));
+  }
+  return fold_lanes(peak, vector_peak);
 }
 
 static void softmax(const bn_softmax *block) {

@@ -43,6 +43,7 @@ typedef int32_t vint __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vuint __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vhalf __attribute__((vector_size(2 * LANES)));
 typedef float vfloat_in_memory __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint16_t vhalf_in_memory __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 typedef float float_in_memory __attribute__((may_alias));
 
 INLINE vfloat splat(float value) { return value - (vfloat){0}; }
@@ -85,6 +86,17 @@ INLINE void store_first(float *to, vfloat x, int64_t count) { _mm512_mask_storeu
 INLINE vfloat from_float16(vhalf x) { return _mm512_cvtph_ps((__m256i)x); }
 INLINE vhalf to_float16(vfloat x) { return (vhalf)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE vfloat permute(vfloat x, vint order) { return _mm512_permutexvar_ps((__m512i)order, x); }
+INLINE vhalf load_halves(const void *from, int64_t count) {
+  return (vhalf)_mm256_maskz_loadu_epi16(first_bits(count), from);
+}
+INLINE void store_halves(void *to, vhalf x, int64_t count) {
+  _mm256_mask_storeu_epi16(to, first_bits(count), (__m256i)x);
+}
+// Three times as fast as dividing. The bound turns the NaN that an infinite x leaves into a number.
+INLINE vfloat reciprocal(vfloat x) {
+  vfloat guess = _mm512_rcp14_ps(x);
+  return fmadd(guess, _mm512_min_ps(_mm512_fnmadd_ps(x, guess, splat(1)), splat(1)), guess);
+}
 #define ZIP_LOW 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
 #define ZIP_HIGH 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
 
@@ -149,6 +161,22 @@ INLINE vfloat permute(vfloat x, vint order) { LANEWISE(x[order[i]]); }
 
 #endif
 
+#if !defined(__AVX512F__)
+INLINE vhalf load_halves(const void *from, int64_t count) {
+  vhalf x = {0};
+  if (__builtin_expect(count == LANES, 1)) return *(const vhalf_in_memory *)from;
+  for (int i = 0; i < count; i++) x[i] = ((const uint16_t *)from)[i];
+  return x;
+}
+INLINE void store_halves(void *to, vhalf x, int64_t count) {
+  if (__builtin_expect(count == LANES, 1))
+    *(vhalf_in_memory *)to = x;
+  else
+    for (int i = 0; i < count; i++) ((uint16_t *)to)[i] = x[i];
+}
+INLINE vfloat reciprocal(vfloat x) { return 1 / x; }
+#endif
+
 #ifdef __clang__
 #define SHUFFLE(a, b, order) __builtin_shufflevector(a, b, order)
 #else
@@ -168,4 +196,10 @@ INLINE vfloat from_bfloat16(vhalf x) { return (vfloat)(__builtin_convertvector(x
 INLINE vhalf to_bfloat16(vfloat x) {
   vuint bits = (vuint)x, nearest = bits + 0x7fff + (bits >> 16 & 1);
   return __builtin_convertvector((vuint)choose(x == x, (vfloat)nearest, (vfloat)(bits | 0x400000)) >> 16, vhalf);
+}
+
+// From element `index` of an array of float32, or if `narrow` of bfloat16.
+INLINE vfloat load_either(const void *from, int64_t index, int64_t count, bool narrow) {
+  return narrow ? from_bfloat16(load_halves((const uint16_t *)from + index, count))
+                : load_first((const float *)from + index, count);
 }

@@ -77,7 +77,7 @@ INLINE void weights_of_side(float *to, int64_t point_step, const float *taps, in
   }
 }
 
-INLINE void input_of_side(bn_winograd_tile t, const float *input, int64_t origin, int64_t channels, int side,
+INLINE void input_of_side(bn_winograd_tile t, const void *input, int64_t origin, int64_t channels, int side,
                           bool whole) {
   for (int64_t c = 0; c < channels; c += LANES) {
     int64_t lanes = BN_MIN(LANES, channels - c);
@@ -85,7 +85,8 @@ INLINE void input_of_side(bn_winograd_tile t, const float *input, int64_t origin
     EACH_OF(j, side + 2) {
       EACH_OF(i, side + 2) {
         bool inside = whole || (i >= t.top && i < t.bottom && j >= t.left && j < t.right);
-        columns[j][i] = inside ? load_first(input + (origin + i * t.y_step + j * t.x_step + c), lanes) : splat(0);
+        columns[j][i] =
+            inside ? load_either(input, origin + i * t.y_step + j * t.x_step + c, lanes, t.narrow) : splat(0);
       }
       turn_input(columns[j], side);
     }
@@ -120,10 +121,11 @@ static void winograd_weights(int side, float *to, int64_t point_step, const floa
     weights_of_side(to, point_step, taps, tap_step, count, 4);
 }
 
-static void winograd_input(const bn_winograd_tile *tile, const float *input, int64_t origin, int64_t channels) {
+static void winograd_input(const bn_winograd_tile *tile, const void *input, int64_t origin, int64_t channels) {
   bool whole = tile->top <= 0 && tile->left <= 0 && tile->bottom >= tile->side + 2 && tile->right >= tile->side + 2;
   if (tile->side == 2)
     input_of_side(*tile, input, origin, channels, 2, false);
+
   else if (whole)
     input_of_side(*tile, input, origin, channels, 4, true);
   else
