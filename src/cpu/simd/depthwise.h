@@ -23,14 +23,14 @@ INLINE uint32_t inside_bits(int64_t first, int64_t step, int count, int64_t size
 INLINE int inputs_of(window_form form) { return (MAX_ROWS - 1) * form.stride + form.taps; }
 
 // Adds neighbouring taps to the sums of MAX_ROWS pixels, loading each input once.
-INLINE void slide_window(tile_sums sums, const float *input, int64_t at, int64_t step, uint32_t inside, int64_t lanes,
+INLINE void slide_window(tile_sums sums, const float *input, int64_t step, uint32_t inside, int64_t lanes,
                          const float *weights, int turn, window_form form) {
   vfloat factors[MAX_TAPS];
   vint order = lane_numbers() ^ turn;
   UNROLLED for (int t = 0; t < form.taps; t++) factors[t] = load(weights + (int64_t)t * LANES);
-  UNROLLED for (int j = 0; j < inputs_of(form); j++, at += step) {
+  UNROLLED for (int j = 0; j < inputs_of(form); j++, input = walk(input, step)) {
     if (__builtin_expect(!(inside >> j & 1), 0)) continue;
-    vfloat x = load_first(input + at, lanes);
+    vfloat x = load_first(input, lanes);
     if (form.grouped) x = permute(x, order);
     UNROLLED for (int t = 0; t < form.taps; t++) {
       int pixel = (j - t) / form.stride;
@@ -61,17 +61,13 @@ INLINE void depthwise_pixels(const bn_depthwise *d, int64_t y, int64_t x, int64_
       for (int turn = 0; turn < turns; turn++) {
         for (int64_t t = 0, column = left; t < across; t += form.taps, column += d->x.dilation) {
           if (form.taps == 1) inside = inside_bits(column, gap, inputs_of(form), d->x.size);
-          int64_t at = d->origin + row * d->y.step + column * d->x.step + c;
-          const float *factors = weights + (turn * across + t) * LANES;
-          // The usual case has a copy with no tests.
-          if (inside == UINT32_MAX)
-            slide_window(sums, d->input, at, gap * d->x.step, UINT32_MAX, lanes, factors, turn, form);
-          else
-            slide_window(sums, d->input, at, gap * d->x.step, inside, lanes, factors, turn, form);
+          const float *input = walk(d->input, (d->origin + row * d->y.step + column * d->x.step + c) * 4);
+          slide_window(sums, input, gap * d->x.step * 4, opaque(inside), lanes, weights + (turn * across + t) * LANES,
+                       turn, form);
         }
       }
     }
-    finish_sums(sums, MAX_ROWS, 1, lanes, count, &finish, 0, c);
+    finish_sums(sums, MAX_ROWS, 1, lanes, (int64_t)opaque(count), &finish, 0, c);
   }
 }
 

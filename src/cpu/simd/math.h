@@ -32,13 +32,13 @@ INLINE vfloat bounded_exp(vfloat x) {
 }
 
 INLINE vfloat vector_exp(vfloat x) { return bounded_exp(clamp(x, -104, 89)); }
-INLINE vfloat vector_sigmoid(vfloat x) { return reciprocal(1 + vector_exp(-x)); }
+INLINE vfloat vector_sigmoid(vfloat x) { return 1 / (1 + vector_exp(-x)); }
 
 // x P(x^2) / Q(x^2), for an odd function that tends to 1. At `limit` the quotient is a few ulps past 1, so the tails
 // are exact.
 INLINE vfloat saturating(vfloat x, float limit, const float *p, const float *q, int count) {
   vfloat within = clamp(x, -limit, limit), square = within * within;
-  vfloat quotient = within * polynomial(square, p, count) * reciprocal(polynomial(square, q, count));
+  vfloat quotient = within * polynomial(square, p, count) / polynomial(square, q, count);
   return clamp(quotient, -1, 1);
 }
 

@@ -31,26 +31,28 @@ INLINE void clear_sums(tile_sums sums, int rows, int vectors) { EACH_ROW(r) EACH
 
 INLINE void add_rows(tile_sums sums, int rows, int vectors, int64_t last, int64_t count, bn_rows from, int64_t row,
                      int64_t column, bool narrow) {
-  int64_t at = row * from.row + column;
+  int64_t size = narrow ? 2 : 4;
+  const char *at = walk(from.data, (row * from.row + column) * size);
   EACH_ROW(r) {
     if (r >= count) break;
-    EACH_VECTOR(v) sums[r][v] += load_either(from.data, at + (int64_t)v * LANES, LANES_OF(v), narrow);
-    at += from.row;
+    EACH_VECTOR(v) sums[r][v] += load_either(at + size * v * LANES, LANES_OF(v), narrow);
+    at = walk(at, from.row * size);
   }
 }
 
 INLINE void store_rows(tile_sums sums, int rows, int vectors, int64_t last, int64_t count, bn_rows to, int64_t row,
                        int64_t column, bool narrow) {
-  int64_t at = row * to.row + column;
+  int64_t size = narrow ? 2 : 4;
+  char *at = walk(to.data, (row * to.row + column) * size);
   EACH_ROW(r) {
     if (r >= count) break;
     EACH_VECTOR(v) {
       if (narrow)
-        store_halves((uint16_t *)to.data + at + (int64_t)v * LANES, to_bfloat16(sums[r][v]), LANES_OF(v));
+        store_halves((uint16_t *)at + (int64_t)v * LANES, to_bfloat16(sums[r][v]), LANES_OF(v));
       else
-        store_first((float *)to.data + at + (int64_t)v * LANES, sums[r][v], LANES_OF(v));
+        store_first((float *)at + (int64_t)v * LANES, sums[r][v], LANES_OF(v));
     }
-    at += to.row;
+    at = walk(at, to.row * size);
   }
 }
 
@@ -118,6 +120,10 @@ INLINE void multiply_step(tile_sums sums, const float *const *a, int64_t k, cons
   }
 }
 
+INLINE void find_plain_rows(const float **a, const bn_matmul *m, int64_t row, int rows) {
+  EACH_ROW(r) a[r] = r ? walk(a[r - 1], m->a_row * 4) : walk(m->a, (row * m->a_row + m->a_offset) * 4);
+}
+
 INLINE void matmul_tile(const bn_matmul *m, int64_t row, lookahead ahead, int rows, int vectors, bool pairs) {
   int64_t last = m->finish.columns - (int64_t)(vectors - 1) * LANES, length = m->length, b_row = m->b_row;
   tile_sums sums;
@@ -127,9 +133,10 @@ INLINE void matmul_tile(const bn_matmul *m, int64_t row, lookahead ahead, int ro
   do {
     const float *a[MAX_ROWS];
     if (m->starts) {
-      EACH_ROW(r) a[r] = m->starts[segment * m->a_row + row + r] + m->a_offset;
+      const float *const *starts = walk(m->starts, (segment * m->a_row + row) * (int64_t)sizeof *starts);
+      EACH_ROW(r) a[r] = starts[r] + m->a_offset;
     } else {
-      EACH_ROW(r) a[r] = m->a + (row + r) * m->a_row + m->a_offset;
+      find_plain_rows(a, m, row, rows);
     }
     for (int64_t k = 0; k < length; k++, b += b_row, ahead.address += ahead.step) {
       prefetch(ahead.address);

@@ -23,7 +23,7 @@ INLINE void triples_tile(const bn_matmul *m, int64_t row, lookahead ahead, int r
     EACH_ROW(r)
     EACH_VECTOR(v) sums[r][v] = load(balance->column_terms + (int64_t)v * LANES) + balance->row_terms[row + r];
   }
-  EACH_ROW(r) a[r] = m->a + (row + r) * m->a_row + m->a_offset;
+  find_plain_rows(a, m, row, rows);
   int64_t k = 0;
   for (int64_t end = balance->suits ? m->length - 2 : 0; k < end;
        k += 3, b += 3 * width, ahead.address += 3 * ahead.step) {

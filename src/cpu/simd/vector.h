@@ -46,6 +46,17 @@ typedef float vfloat_in_memory __attribute__((vector_size(4 * LANES), aligned(4)
 typedef uint16_t vhalf_in_memory __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 typedef float float_in_memory __attribute__((may_alias));
 
+// Hides a value from the optimiser. It would otherwise work out each address of an unrolled loop in advance, and keep
+// them all on the stack.
+INLINE uintptr_t opaque(uintptr_t value) {
+  __asm__ volatile("" : "+r"(value));
+  return value;
+}
+// The address so many bytes on, which need not lie inside any array.
+INLINE void *walk(const void *from, int64_t bytes) {
+  return (void *)opaque((uintptr_t)from + bytes);  // NOLINT(performance-no-int-to-ptr)
+}
+
 INLINE vfloat splat(float value) { return value - (vfloat){0}; }
 INLINE vfloat load(const float *from) { return *(const vfloat_in_memory *)from; }
 INLINE void store(float *to, vfloat value) { *(vfloat_in_memory *)to = value; }
@@ -91,11 +102,6 @@ INLINE vhalf load_halves(const void *from, int64_t count) {
 }
 INLINE void store_halves(void *to, vhalf x, int64_t count) {
   _mm256_mask_storeu_epi16(to, first_bits(count), (__m256i)x);
-}
-// Three times as fast as dividing. The bound turns the NaN that an infinite x leaves into a number.
-INLINE vfloat reciprocal(vfloat x) {
-  vfloat guess = _mm512_rcp14_ps(x);
-  return fmadd(guess, _mm512_min_ps(_mm512_fnmadd_ps(x, guess, splat(1)), splat(1)), guess);
 }
 #define ZIP_LOW 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
 #define ZIP_HIGH 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
@@ -174,7 +180,7 @@ INLINE void store_halves(void *to, vhalf x, int64_t count) {
   else
     for (int i = 0; i < count; i++) ((uint16_t *)to)[i] = x[i];
 }
-INLINE vfloat reciprocal(vfloat x) { return 1 / x; }
+
 #endif
 
 #ifdef __clang__
@@ -198,8 +204,7 @@ INLINE vhalf to_bfloat16(vfloat x) {
   return __builtin_convertvector((vuint)choose(x == x, (vfloat)nearest, (vfloat)(bits | 0x400000)) >> 16, vhalf);
 }
 
-// From element `index` of an array of float32, or if `narrow` of bfloat16.
-INLINE vfloat load_either(const void *from, int64_t index, int64_t count, bool narrow) {
-  return narrow ? from_bfloat16(load_halves((const uint16_t *)from + index, count))
-                : load_first((const float *)from + index, count);
+// From float32, or if `narrow` from bfloat16.
+INLINE vfloat load_either(const void *from, int64_t count, bool narrow) {
+  return narrow ? from_bfloat16(load_halves(from, count)) : load_first(from, count);
 }

@@ -61,7 +61,7 @@ INLINE void turn_rows(float *to, int64_t point_step, vfloat columns[][MAX_SPAN],
     vfloat line[MAX_SPAN];
     EACH_OF(j, count) line[j] = columns[j][i];
     turn(line, side);
-    EACH_OF(j, side + 2) store(to, line[j]), to += point_step;
+    EACH_OF(j, side + 2) store(to, line[j]), to = walk(to, point_step * 4);
   }
 }
 
@@ -79,14 +79,16 @@ INLINE void weights_of_side(float *to, int64_t point_step, const float *taps, in
 
 INLINE void input_of_side(bn_winograd_tile t, const void *input, int64_t origin, int64_t channels, int side,
                           bool whole) {
+  int64_t size = t.narrow ? 2 : 4;
   for (int64_t c = 0; c < channels; c += LANES) {
     int64_t lanes = BN_MIN(LANES, channels - c);
     vfloat columns[MAX_SPAN][MAX_SPAN];
     EACH_OF(j, side + 2) {
+      const void *from = walk(input, (origin + j * t.x_step + c) * size);
       EACH_OF(i, side + 2) {
         bool inside = whole || (i >= t.top && i < t.bottom && j >= t.left && j < t.right);
-        columns[j][i] =
-            inside ? load_either(input, origin + i * t.y_step + j * t.x_step + c, lanes, t.narrow) : splat(0);
+        columns[j][i] = inside ? load_either(from, lanes, t.narrow) : splat(0);
+        from = walk(from, t.y_step * size);
       }
       turn_input(columns[j], side);
     }
@@ -98,7 +100,8 @@ INLINE void output_of_side(bn_winograd_tile t, bn_finish finish, int64_t pixel, 
   for (int64_t c = 0; c < finish.columns; c += LANES) {
     vfloat columns[MAX_SPAN][MAX_SPAN];
     EACH_OF(j, side + 2) {
-      EACH_OF(i, side + 2) columns[j][i] = load(t.points + (i * (side + 2) + j) * t.point_step + c);
+      const float *from = walk(t.points, (j * t.point_step + c) * 4);
+      EACH_OF(i, side + 2) columns[j][i] = load(from), from = walk(from, (side + 2) * t.point_step * 4);
       turn_output(columns[j], side);
     }
     EACH_OF(i, side) {
