@@ -47,7 +47,7 @@ include(src/cuda/sources.cmake OPTIONAL)
 
 # ---- What users get. The library, the command and the Python extension lie as they do in the wheel.
 
-option(BURNISH_PYTHON "Build the Python extension" ${SKBUILD})
+option(BURNISH_PYTHON "Build the Python extension" OFF)
 set(BURNISH_OUTPUT ${CMAKE_BINARY_DIR} CACHE PATH "The folder for lib/, bin/ and the Python extension")
 set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
 

@@ -33,6 +33,7 @@ class Worker:
     """Starts making `kind(*arguments)` at once. After a failure, every call raises the same error."""
 
     def __init__(self, timeout: float, kind: type, *arguments: Any) -> None:
+        os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")  # which tidies up after a killed worker
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, kind, arguments))
