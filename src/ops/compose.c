@@ -36,6 +36,10 @@ bn_node *bn_power(bn_node *x, double exponent) {
 }
 
 bn_node *bn_modulo(bn_node *a, bn_node *b) {
+  // For a size, this spelling keeps the formula short.
+  if (a->values && b->values && bn_dim_is(a->count, 1) && bn_dim_is(b->count, 1) && b->values[0]->min > 0 &&
+      !a->constant)
+    return bn_expand(bn_spread(bn_size_like(a, bn_dim_mod(a->values[0], b->values[0])), a), b->rank, b->dims);
   bn_node *rest = bn_binary(BN_REM_FN, a, b), *zero = bn_like(a, 0);
   if (bn_is_unsigned(a->type)) return rest;
   bn_node *other_sign = bn_select(bn_less(b, zero), bn_less(zero, rest), bn_less(rest, zero));

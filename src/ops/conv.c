@@ -62,14 +62,14 @@ bn_node *bn_convolve(const bn_call *call, bn_node *x, bn_node *weights) {
   return convolve(x, weights, &slides, groups);
 }
 
-static bn_node *add_bias(const bn_call *call, bn_node *y) {
+static bn_node *add_bias(const bn_call *call, bn_node *y, int axis) {
   if (!call->in[2]) return y;
   bn_require_rank(call, 2, 1, 1);
-  bn_require_size(call->in[2]->count, y->dims[1], "the length of the bias");
-  return bn_add(y, bn_align(call->in[2], 1, y->rank));
+  bn_require_size(call->in[2]->count, y->dims[axis], "the length of the bias");
+  return bn_add(y, bn_align(call->in[2], axis, y->rank));
 }
 
-static void conv(bn_call *call) { call->out[0] = add_bias(call, bn_convolve(call, call->in[0], call->in[1])); }
+static void conv(bn_call *call) { call->out[0] = add_bias(call, bn_convolve(call, call->in[0], call->in[1]), 1); }
 
 // Sets the size of a transposed convolution's result along each axis, and how much is cut from its start.
 static void fit_transposed(const bn_call *call, bn_slides *slides) {
@@ -109,6 +109,26 @@ static bn_node *split_phases(bn_node *weights, int axis, bn_slide *s) {
   return bn_merge_axes(bn_move_axis(weights, axis + 1, 1), 0, 2);
 }
 
+// From [n, (groups, phases..., o), spatial...] to channels last, with each axis's phases between its elements.
+static bn_node *interleave(bn_node *y, const bn_slides *slides, bn_dim groups, bn_dim each) {
+  int count = slides->count, order[BN_MAX_RANK] = {0};
+  bn_shape channels = {1, {groups}}, merged = {1, {y->dims[0]}};
+  for (int i = 0; i < count; i++) {
+    bn_push_dim(&channels, bn_int(y->graph, slides->axes[i].stride));
+    bn_push_dim(&merged, bn_dim_times(y->dims[2 + i], slides->axes[i].stride));
+    order[1 + 2 * i] = 1 + i;
+    order[2 + 2 * i] = 2 + count + i;
+  }
+  bn_push_dim(&channels, each);
+  bn_push_dim(&merged, bn_dim_mul(groups, each));
+  order[1 + 2 * count] = 1 + count;
+  order[2 + 2 * count] = 2 + 2 * count;
+  y = bn_regroup(bn_move_axis(y, 1, 1 + count), 1 + count, 2 + count, channels.rank, channels.dims);
+  y = bn_reshape_to(bn_permute(y, order), &merged);
+  for (int i = 0; i < count; i++) y = bn_slice(y, 1 + i, slides->axes[i].before, slides->axes[i].size, 1);
+  return y;
+}
+
 // Each phase of the stride is an ordinary convolution, and their results interleave. No zeros are put between inputs.
 static void conv_transpose(bn_call *call) {
   bn_node *x = call->in[0], *weights = call->in[1];
@@ -127,13 +147,10 @@ static void conv_transpose(bn_call *call) {
     bn_dim after = bn_dim_max(bn_dim_sub(bn_dim_add(size, skipped), x->dims[2 + i]), bn_int(call->graph, 0));
     plain.axes[i] = (bn_slide){s->kernel, 1, s->dilation, bn_dim_sub(reach, skipped), after, size};
   }
-  bn_node *y = convolve(x, weights, &plain, groups);
-  for (int i = slides.count - 1; i >= 0; i--) {
-    const bn_slide *s = &slides.axes[i];
-    y = bn_move_axis(bn_split_axis(y, 1, NULL, bn_int(call->graph, s->stride)), 2, 3 + i);
-    y = bn_slice(bn_merge_axes(y, 2 + i, 4 + i), 2 + i, s->before, s->size, 1);
-  }
-  call->out[0] = add_bias(call, y);
+  bn_dim count = bn_int(call->graph, groups), each = call->in[1]->dims[1];
+  weights = bn_split_axis(bn_split_axis(weights, 0, count, NULL), 1, each, NULL);
+  bn_node *y = convolve(x, bn_merge_axes(bn_move_axis(weights, 2, 1), 0, 3), &plain, groups);
+  call->out[0] = bn_move_axis(add_bias(call, interleave(y, &slides, count, each), x->rank - 1), x->rank - 1, 1);
 }
 
 static void causal_conv(bn_call *call) {
@@ -144,7 +161,7 @@ static void causal_conv(bn_call *call) {
   if (past) bn_require_size(past->dims[2], kept, "the length of the past state");
   bn_node *all = past ? bn_join(past, x, 2) : bn_pad_axis(x, 2, kept, zero, NULL);
   bn_slides slides = {1, .axes = {{kernel, 1, 1, zero, zero, x->dims[2]}}};
-  bn_node *y = add_bias(call, convolve(all, weights, &slides, bn_dim_fix(weights->dims[0])));
+  bn_node *y = add_bias(call, convolve(all, weights, &slides, bn_dim_fix(weights->dims[0])), 1);
   if (bn_choice_attribute(call, "activation", "none silu swish")) y = bn_activate(&bn_activations[BN_SWISH], y);
   call->out[0] = y;
   call->out[1] = bn_slice(all, 2, x->dims[2], kept, 1);
