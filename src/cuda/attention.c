@@ -25,14 +25,19 @@ static bool suits_tensor_cores(const bn_group *group) {
          BN_MAX(sizes.key_size->min, sizes.value_size->min) <= 256;
 }
 
-static void define_operand(bn_cuda_kernel *kernel, const char *name, const bn_operand *operand) {
+static void define_operand(bn_cuda_kernel *kernel, const char *name, const bn_group *group, int index) {
+  const bn_operand *operand = &group->operands[index];
+  bn_dim heads = group->operands[0].dims[1];
+  bool shared = heads != operand->dims[1] && bn_dim_is_constant(heads) && bn_dim_is_constant(operand->dims[1]);
+  bn_cuda_define_int(kernel, bn_format(kernel->arena, "%s_SERVES", name),
+                     shared ? heads->min / operand->dims[1]->min : 1);
   bn_cuda_define(kernel, name, bn_cuda_operand(kernel, operand));
   for (int axis = 0; axis < 4; axis++)
     bn_cuda_define_dim(kernel, bn_format(kernel->arena, "%s_PITCH_%d", name, axis), operand->at.strides[axis]);
 }
 
 static void define_operands(bn_cuda_kernel *kernel, const bn_group *group) {
-  for (int i = 0; i < 3; i++) define_operand(kernel, (const char *[]){"Q", "K", "V"}[i], &group->operands[i]);
+  for (int i = 0; i < 3; i++) define_operand(kernel, (const char *[]){"Q", "K", "V"}[i], group, i);
 }
 
 void bn_define_attention(bn_cuda_kernel *kernel, const bn_group *group) {
@@ -41,7 +46,7 @@ void bn_define_attention(bn_cuda_kernel *kernel, const bn_group *group) {
   if (has_bias) {
     const bn_affine *bias = &group->operands[3].at;
     int lanes = bn_dim_is(bias->strides[3], 1) ? bn_affine_alignment(bias, 3, bn_power_dividing(sizes.keys, 2)) : 1;
-    define_operand(kernel, "BIAS", &group->operands[3]);
+    define_operand(kernel, "BIAS", group, 3);
     bn_cuda_define_int(kernel, "BIAS_LANES", lanes);
   }
   bn_cuda_define_int(kernel, "FOLDS_SCALE", !has_bias && group->node->with.scale > 1e-20);

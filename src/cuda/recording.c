@@ -115,7 +115,8 @@ static void link_steps(const bn_cuda *cuda, bn_step *steps, int count) {
   bool backwards = false;
   for (int i = 0; i < count; i++) {
     bn_preamble *preamble = (bn_preamble *)steps[i].arguments;
-    *preamble = (bn_preamble){preamble->stamp, .backwards = backwards && !(cuda->x & 2), .x = cuda->x};
+    *preamble = (bn_preamble){preamble->stamp, .backwards = backwards && !(cuda->x & 2),
+                              .x = cuda->x | (cuda->x & 32 && steps[i].kernel->shared ? 4 : 0)};
     if (steps[i].kernel->result_size > (size_t)cuda->cache_size / 16) backwards = !backwards;
     if (i + 1 < count && !(cuda->x & 1)) prefetch_weights(cuda, &steps[i], &steps[i + 1]);
   }

@@ -196,6 +196,7 @@ static double estimate(const bn_cuda *cuda, const bn_ring_problem *problem, cons
 bn_tactic *bn_offer_ring(const bn_cuda *cuda, const bn_ring_problem *problem, bn_ring_settings settings,
                          double finishing, bn_offers *offers) {
   if (BN_CEIL_DIV(problem->product.columns->min, settings.tile_n) % settings.share_rows) return NULL;
+  if (cuda->x & 16 && cluster_size(&settings) > 1) return NULL;
   int room = (cuda->shared_limit + RESERVED_BYTES) / settings.resident - RESERVED_BYTES - BARRIER_BYTES;
   int blocks = BN_CEIL_DIV(problem->blocks, settings.split),
       wanted = settings.persistent ? 8 : BN_MIN(blocks, MOST_STAGES);

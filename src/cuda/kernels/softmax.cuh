@@ -15,7 +15,9 @@ struct Head {
     return RESULT + ((batch * QUERIES + query) * HEADS + head) * VALUE_SIZE;
   }
 };
-#define OF_HEAD(operand, at) (operand + ((at).batch * operand##_PITCH_0 + (at).head * operand##_PITCH_1))
+// Keys and values may serve several heads of queries.
+#define OF_HEAD(operand, at) \
+  (operand + ((at).batch * operand##_PITCH_0 + over((at).head, operand##_SERVES) * operand##_PITCH_1))
 
 // For kernels in which each head has `tiles` blocks.
 INLINE Head head_of_block(const Args &p, Index tiles) {
