@@ -40,6 +40,7 @@ struct bn_pool {
   int64_t first;
   atomic_uint generation;
   atomic_int sleepers;
+  atomic_int caller_processor;  // where the caller was when it last woke the workers
   atomic_bool stopping;
 
   _Alignas(64) _Atomic int64_t unfinished;
@@ -137,6 +138,18 @@ static void work(bn_pool *pool, int thread) {
   if (done) atomic_fetch_sub(&pool->unfinished, done);
 }
 
+// The kernel may wake a worker on the caller's own processor and leave it there, where it is of no use.
+static void leave_caller(bn_pool *pool) {
+  int here = sched_getcpu();
+  cpu_set_t allowed, elsewhere;
+  if (here != atomic_load(&pool->caller_processor) || here < 0 || sched_getaffinity(0, sizeof allowed, &allowed) ||
+      CPU_COUNT(&allowed) < pool->threads)
+    return;
+  elsewhere = allowed;
+  CPU_CLR(here, &elsewhere);
+  if (!sched_setaffinity(0, sizeof elsewhere, &elsewhere)) sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
 static void await_job(bn_pool *pool, unsigned seen) {
   double idle_since = 0;
   for (unsigned spins = 1; atomic_load(&pool->generation) == seen; spins++) {
@@ -147,12 +160,15 @@ static void await_job(bn_pool *pool, unsigned seen) {
     atomic_fetch_add(&pool->sleepers, 1);
     syscall(SYS_futex, &pool->generation, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
     atomic_fetch_sub(&pool->sleepers, 1);
+    leave_caller(pool);
   }
 }
 
 static void announce(bn_pool *pool) {
   atomic_fetch_add(&pool->generation, 1);
-  if (atomic_load(&pool->sleepers)) syscall(SYS_futex, &pool->generation, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+  if (!atomic_load(&pool->sleepers)) return;
+  atomic_store(&pool->caller_processor, sched_getcpu());
+  syscall(SYS_futex, &pool->generation, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
 }
 
 static void *serve(void *argument) {

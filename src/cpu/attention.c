@@ -82,7 +82,8 @@ static bn_job *bind(const bn_cpu_kernel *kernel, bn_arena *arena, const int64_t 
 // An operand's matrix for this head, from (row, column) on.
 static bn_matrix part_of(const attention_block *b, const bn_strided *operand, int64_t row, int64_t column) {
   const int64_t *strides = operand->strides;
-  int64_t offset = bn_batch_offset(operand, b->head) + row * strides[2] + column * strides[3];
+  int64_t heads = b->l->q.dims[1], head = b->head % heads / (heads / operand->dims[1]);  // keys may have fewer heads
+  int64_t offset = b->head / heads * strides[0] + head * strides[1] + row * strides[2] + column * strides[3];
   return (bn_matrix){(void *)bn_operand_at(operand, b->worker, offset), operand->type, strides[2], strides[3]};
 }
 
@@ -174,11 +175,12 @@ static void run(const bn_job *base, const bn_worker *worker, int64_t unit) {
   for (int64_t r = 0; r < b.queries; r++) b.peaks[r] = -INFINITY, b.sums[r] = 0;
   for (int64_t key = 0; key < l->keys; key += KEY_BLOCK) {
     int64_t keys = BN_MIN(KEY_BLOCK, l->keys - key);
-    if (l->keys > KEY_BLOCK || *worker->staged != b.head) {
+    int64_t key_head = b.head / (l->q.dims[1] / l->k.dims[1]);
+    if (l->keys > KEY_BLOCK || *worker->staged != key_head || l->k.dims[1] != l->v.dims[1]) {
       bn_matrix k = part_of(&b, &l->k, key, 0);
       pack_panels(b.isa, scratch_at(&b, l->packed_k), (bn_matrix){k.data, k.type, k.column, k.row}, l->depth, keys);
       pack_panels(b.isa, scratch_at(&b, l->packed_v), part_of(&b, &l->v, key, 0), keys, l->width);
-      *worker->staged = b.head;
+      *worker->staged = key_head;
     }
     for (int64_t row = 0; row < b.queries; row += STRIP) attend(&b, row, BN_MIN(STRIP, b.queries - row), key, keys);
   }

@@ -99,12 +99,14 @@ static size_t scratch_size(const bn_kernel *base, const int64_t *symbols) {
 // ---- Recordings
 
 typedef struct {
+  const bn_recording *recording;
   const bn_job *job;  // NULL if the result is empty
   int64_t tasks;      // each is a run of units
 } recorded_job;
 
 typedef struct {
-  _Alignas(64) uint64_t run;  // the last that the thread took part in
+  _Alignas(64) const recorded_job *job;  // the last that the thread took part in
+  uint64_t launch;
   int64_t staged;
 } thread_state;
 
@@ -113,7 +115,8 @@ struct bn_recording {
   int count;
   recorded_job *jobs;
   thread_state *threads;
-  uint64_t runs;   // of jobs, so far
+  bn_frame frame;  // of the launch in progress. Workers find all else unchanged, and so in their caches
+  uint64_t launches;
   size_t scratch;  // each thread keeps to one part for all jobs, so that it stays in that thread's cache
 };
 
@@ -134,39 +137,35 @@ static bn_recording *record(bn_backend *backend, bn_arena *arena, bn_kernel *con
     const bn_cpu_kernel *kernel = (const bn_cpu_kernel *)kernels[i];
     const bn_job *job = bn_bind_kernel(kernel, arena, frame->symbols);
     if (!job) continue;
-    recording->jobs[i] = (recorded_job){job, task_count(cpu, job)};
+    recording->jobs[i] = (recorded_job){recording, job, task_count(cpu, job)};
     size_t scratch = bn_thread_scratch(kernel, frame->symbols);
     recording->scratch = BN_MAX(recording->scratch, scratch);
   }
   return recording;
 }
 
-typedef struct {
-  recorded_job recorded;
-  bn_frame frame;
-  thread_state *threads;
-  uint64_t run;
-  size_t scratch;
-} running_job;
-
 static void run_task(void *argument, int64_t task, int thread) {
-  const running_job *running = argument;
-  const bn_job *job = running->recorded.job;
-  thread_state *state = &running->threads[thread];
-  if (state->run != running->run) *state = (thread_state){running->run, -1};
-  bn_worker worker = {running->frame.addresses, running->frame.fault,
-                      bn_element(running->frame.scratch, thread, running->scratch), &state->staged};
-  int64_t end = bn_part_start(job->units, running->recorded.tasks, task + 1);
-  for (int64_t unit = bn_part_start(job->units, running->recorded.tasks, task); unit < end; unit++)
+  const recorded_job *recorded = argument;
+  const bn_recording *recording = recorded->recording;
+  const bn_job *job = recorded->job;
+  const bn_frame *frame = &recording->frame;
+  thread_state *state = &recording->threads[thread];
+  if (state->job != recorded || state->launch != recording->launches)
+    *state = (thread_state){recorded, recording->launches, -1};
+  bn_worker worker = {frame->addresses, frame->fault, bn_element(frame->scratch, thread, recording->scratch),
+                      &state->staged};
+  int64_t end = bn_part_start(job->units, recorded->tasks, task + 1);
+  for (int64_t unit = bn_part_start(job->units, recorded->tasks, task); unit < end; unit++)
     job->kernel->family->run(job, &worker, unit);
 }
 
 static void launch(bn_recording *recording, const bn_frame *frame, void *stream, double *seconds) {
   (void)stream;
+  recording->frame = *frame;
+  recording->launches++;
   for (int i = 0; i < recording->count; i++) {
     double start = seconds ? bn_seconds() : 0;
-    running_job running = {recording->jobs[i], *frame, recording->threads, ++recording->runs, recording->scratch};
-    bn_parallel(recording->cpu->pool, running.recorded.tasks, run_task, &running);
+    bn_parallel(recording->cpu->pool, recording->jobs[i].tasks, run_task, &recording->jobs[i]);
     if (seconds) seconds[i] = bn_seconds() - start;
   }
 }
@@ -191,26 +190,40 @@ static void evict_weights(const bn_cpu_kernel *kernel) {
   for (int i = 0; i < kernel->part_count; i++) evict_weights(kernel->parts[i]);
 }
 
-// Rows of zeros or NaN take a slower way through some tactics, so a trial's operands get small numbers instead.
+typedef struct {
+  char *data;
+  int64_t size, parts;
+} filling;
+
+static void fill_part(void *argument, int64_t part, int thread) {
+  (void)thread;
+  const filling *job = argument;
+  int64_t first = bn_part_start(job->size, job->parts, part);
+  memset(job->data + first, 0x3c, bn_part_start(job->size, job->parts, part + 1) - first);
+}
+
+// Stands in for the layer before: each thread writes a part of the operands, which is then in its cache and no other.
+// They get small numbers, since rows of zeros or NaN take a slower way through some tactics.
 static void fill_reads(const bn_cpu_kernel *kernel, const bn_frame *frame) {
   if (kernel->part_count) kernel = kernel->parts[0];
   BN_EACH (read, kernel->group->reads) {
     const bn_buffer *buffer = *read;
-    size_t size = bn_dim_evaluate(buffer->count, frame->symbols) * burnish_dtype_size(buffer->type);
+    int64_t size = bn_dim_evaluate(buffer->count, frame->symbols) * (int64_t)burnish_dtype_size(buffer->type);
+    filling job = {frame->addresses[buffer->index], size, kernel->cpu->threads};
     if (size && buffer->kind != BN_CONSTANT_BUFFER && bn_is_float(buffer->type))
-      memset(frame->addresses[buffer->index], 0x3c, size);
+      bn_parallel(kernel->cpu->pool, job.parts, fill_part, &job);
   }
 }
 
 // The least of a few runs, since whatever else the machine does can only add time.
 static double time_recording(bn_recording *recording, const bn_frame *frame, size_t model_bytes) {
-  if (recording->count && recording->jobs[0].job) fill_reads(recording->jobs[0].job->kernel, frame);
   double least = 0, began = bn_seconds();
   for (int run = 0; run < 50; run++) {
     for (int i = 0; i < recording->count && model_bytes > COLD_MODEL_BYTES; i++) {
       const bn_job *job = recording->jobs[i].job;
       if (job) evict_weights(job->kernel);
     }
+    if (recording->count && recording->jobs[0].job) fill_reads(recording->jobs[0].job->kernel, frame);
     double start = bn_seconds();
     launch(recording, frame, NULL, NULL);
     double end = bn_seconds();

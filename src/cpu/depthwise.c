@@ -11,6 +11,7 @@
 typedef struct {
   bn_cpu_kernel base;
   bn_epilogue epilogue;
+  bool by_channels;  // threads share a small image by its channels, not its rows
 } depthwise_kernel;
 
 typedef struct {
@@ -41,6 +42,9 @@ static void offer(const bn_cpu *cpu, const bn_group *groups, int count, bn_offer
   if (!bn_is_depthwise(cpu, groups)) return;
   double seconds = bn_cpu_seconds(cpu, 2 * bn_group_flops(groups), bn_group_bytes(groups));
   bn_offer(offers, (bn_tactic){.span = 1, .estimate = seconds}, "depthwise");
+  bn_geometry shape = bn_geometry_of(groups, NULL);
+  if (cpu->threads > 1 && shape.rows <= BAND && channels_of(&shape) > STRIP)
+    bn_offer(offers, (bn_tactic){.span = 1, .estimate = 1.001 * seconds, .settings = {true}}, "depthwise by channels");
 }
 
 static void pack_vector(const bn_cpu_kernel *kernel, float *packed, const void *source, int64_t vector) {
@@ -58,7 +62,7 @@ static void pack_vector(const bn_cpu_kernel *kernel, float *packed, const void *
 }
 
 static void prepare(bn_cpu_kernel *base, bn_arena *arena, const bn_tactic *tactic, bn_weights *weights) {
-  (void)tactic;
+  ((depthwise_kernel *)base)->by_channels = tactic->settings[0];
   ((depthwise_kernel *)base)->epilogue = bn_split_epilogue(base->cpu, arena, base->group);
   bn_geometry shape = bn_geometry_of(base->group, NULL);
   int64_t lanes = base->cpu->isa->lanes, vectors = BN_CEIL_DIV(channels_of(&shape), lanes);
@@ -87,10 +91,14 @@ static bn_job *bind(const bn_cpu_kernel *kernel, bn_arena *arena, const int64_t 
   job->epilogue = bn_bind_epilogue(&((const depthwise_kernel *)kernel)->epilogue, arena, symbols);
   const bn_geometry *shape = &job->layout.shape;
   int64_t images = shape->input.dims[0];
-  job->strips = BN_CEIL_DIV(channels_of(shape), STRIP);
-  job->bands = bn_block_count(kernel->cpu, shape->y.out_size, job->layout.band_rows, 1, images * job->strips);
+  bool by_channels = ((const depthwise_kernel *)kernel)->by_channels;
+  int64_t lanes = kernel->cpu->isa->lanes, all = BN_CEIL_DIV(channels_of(shape), lanes);
+  job->strips =
+      by_channels ? bn_block_count(kernel->cpu, all, STRIP / lanes, 1, images) : BN_CEIL_DIV(all, STRIP / lanes);
+  job->bands = bn_block_count(kernel->cpu, shape->y.out_size, job->layout.band_rows, 1,
+                              images * (by_channels ? job->strips : 1));
   job->base.units = images * job->bands * job->strips;
-  double vectors = (double)(shape->rows * BN_CEIL_DIV(channels_of(shape), kernel->cpu->isa->lanes));
+  double vectors = (double)(shape->rows * all);
   job->base.cycles = vectors * (double)(shape->y.taps * shape->x.taps * shape->channels + 4);
   return &job->base;
 }

@@ -181,8 +181,11 @@ static void offer_shapes(const bn_cpu *cpu, const bn_group *group, bn_offers *of
                         .rounding = (int)rounding + (rounding == BN_TRIPLES_ROUNDING ? vectors : 0),
                         .settings[VECTORS] = vectors};
     for (int block_rows = 256; block_rows >= 32; block_rows /= 2) {
-      if (block_rows < 256 && (shape.rows <= block_rows || (block_rows == 32 && !small))) continue;
-      if (block_rows == 64 && 128 * depth * sizeof(float) < cpu->cache_size / 2) continue;
+      // Threads that would otherwise take columns may do better with the rows that they wrote themselves.
+      bool by_rows = shape.rows > block_rows && shape.rows <= block_rows * BN_MAX(2, cpu->threads) && cpu->threads > 1;
+      bool plausible =
+          block_rows == 32 ? small : block_rows != 64 || 128 * depth * sizeof(float) >= cpu->cache_size / 2;
+      if (block_rows < 256 && !by_rows && (shape.rows <= block_rows || !plausible)) continue;
       tactic.settings[BLOCK_ROWS] = block_rows;
       tactic.estimate = seconds * (block_rows == 128 ? 1 : 1.001);
       bn_offer(offers, tactic, "%s %dx%d", name, block_rows, vectors * isa->lanes);
