@@ -2,7 +2,7 @@
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
 BIN ?= .venv/bin
-PIP = $(BIN)/python -m pip --quiet --disable-pip-version-check
+PIP = @$(BIN)/python -m pip --quiet --disable-pip-version-check
 WHEEL = $$(echo dist/burnish-*.whl)
 
 BUILD_PACKAGES = build-essential ca-certificates cmake ninja-build python3-dev python3-venv \
@@ -24,8 +24,9 @@ lint: test-environment run-linters
 wheel:
 	.ci/install-packages $(BUILD_PACKAGES)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	rm -f dist/burnish-*.whl
-	$(PIP) wheel --no-deps --wheel-dir dist --config-settings build-dir=build/wheel .
+	@echo "Building the wheel" && rm -f dist/burnish-*.whl
+	$(PIP) install scikit-build-core
+	$(PIP) wheel --no-deps --no-build-isolation --wheel-dir dist --config-settings build-dir=build/wheel .
 
 # An incremental build into python/burnish, for PYTHONPATH=python. TARGETS adds C tests, such as test_engine.
 dev:
@@ -39,6 +40,7 @@ clean:
 
 # Installs the wheel with an extra. The first step replaces an earlier build of the same version.
 define install
+	@echo "Installing burnish[$(1)]"
 	$(PIP) install --force-reinstall --no-deps $(WHEEL)
 	$(PIP) install --no-compile --constraint .ci/constraints.txt "$(WHEEL)[$(1)]"
 endef

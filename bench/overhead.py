@@ -1,6 +1,7 @@
 """Measures what the PyTorch front end adds: time for each call, memory while compiling, and a refit against a build.
 
-A call is of a one-layer model, until the device has finished, beside `burnish bench` on the same engine.
+A call is of a one-layer model, until the device has finished, beside `burnish bench` on the same engine. A refit's
+time is the median of three, each of all the weights.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -75,9 +77,9 @@ class Compilation:
         before, start = resident_bytes("VmRSS"), time.perf_counter()
         compiled = burnish.compile(self.model, inputs=self.inputs, **self.settings)
         built, extra = time.perf_counter(), resident_bytes("VmHWM") - before
-        compiled.refit(self.model)
+        refit = statistics.median(timeit.repeat(lambda: compiled.refit(self.model), repeat=3, number=1))
         weights = sum(x.nbytes for x in self.model.state_dict().values())
-        return {"weights": weights, "extra": extra, "build": built - start, "refit": time.perf_counter() - built}
+        return {"weights": weights, "extra": extra, "build": built - start, "refit": refit}
 
 
 def main() -> None:

@@ -257,6 +257,21 @@ def test_numbers_are_not_rounded_to_half_first(device):
     check(burnish.compile(function, inputs=[half], require_full_compilation=True), function, half, tolerance=2e-2)
 
 
+RECURRENT = {
+    "LSTM": lambda: torch.nn.LSTM(4, 6, 2, batch_first=True, bidirectional=True),
+    "GRU": lambda: torch.nn.GRU(4, 6, bidirectional=True),
+    "tanh": lambda: torch.nn.RNN(4, 6, 2, bias=False),
+    "relu": lambda: torch.nn.RNN(4, 6, nonlinearity="relu"),
+}
+
+
+@pytest.mark.parametrize("case", RECURRENT)
+def test_recurrent_layers(case, device):
+    torch.manual_seed(0)
+    model, x = RECURRENT[case]().eval().to(device), randn(3, 5, 4, device=device)
+    check(burnish.compile(model, inputs=[x], require_full_compilation=True, optimization_level=0), model, x)
+
+
 VARYING = {
     "sizes as values": lambda x: [x * x.shape[0] - x.numel(), x / x.shape[1] ** 0.5],
     "sizes as sizes": lambda x: [x.reshape(x.shape[0] * x.shape[1], -1), x[:, : x.shape[1] // 2], x[:, x.shape[1] - 1]],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 import operator
@@ -45,6 +46,8 @@ _BUILT_IN: dict[str, Callable[..., Any]] = {
     "prim::dtype": lambda x: x.dtype,
     "prim::is_cuda": lambda x: x.is_cuda,
     "prim::is_nested": lambda x: x.is_nested,
+    # Which steers nn.Transformer's layers away from their opaque kernels for inference.
+    **dict.fromkeys(["aten::is_grad_enabled", "prim::requires_grad"], lambda *x: True),
     "aten::size": lambda x, *axis: x.size(*axis) if axis else list(x.shape),
     "aten::numel": lambda x: x.numel(),
     "aten::_convolution": lambda *operands: torch.convolution(*operands[:9]),
@@ -70,7 +73,10 @@ _BUILT_IN: dict[str, Callable[..., Any]] = {
 _IN_PYTHON: dict[str, Callable[..., Any]] = {
     "aten::add": lambda a, b, alpha=1: a + (b if alpha == 1 else b * alpha),
     "aten::sub": lambda a, b, alpha=1: a - b * alpha,
+    "aten::rsub": lambda a, b, alpha=1: b - a * alpha,
     "aten::div": _divide,
+    "prim::max": lambda *items: functools.reduce(torch.sym_max, items if len(items) > 1 else items[0]),
+    "prim::min": lambda *items: functools.reduce(torch.sym_min, items if len(items) > 1 else items[0]),
     "aten::floor_divide": operator.floordiv,
     "aten::remainder": operator.mod,
     "aten::sqrt": torch.sym_sqrt,  # type: ignore[attr-defined]

@@ -190,7 +190,7 @@ def where(net: Network, condition: Value, a: Value, b: Value) -> Value:
 @aten("clamp clamp.Tensor hardtanh")
 def clamp(net: Network, x: Value, low: Any, high: Any) -> Value:
     x = net.cast(x, net.dtype)
-    for type, bound in (("Max", low), ("Min", high)):
+    for type, bound in zip(("Or", "And") if x.dtype == torch.bool else ("Max", "Min"), (low, high), strict=True):
         x = x if bound is None else net.op(type, x, net.cast(bound, net.dtype))
     return x
 
