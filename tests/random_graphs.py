@@ -228,6 +228,33 @@ class RandomGraph:
         at = self.add("Cast", self.add("Range", np.int64(0), count, np.int64(1)), to=TensorProto.FLOAT)
         return self.add("Add", x, self.add("Reshape", self.add("Cos", at), [-1] + [1] * (len(shape) - axis - 1)))
 
+    def move_size_formula(self, x, shape):
+        terms = [self.size_of(x, self.axis(shape)) for _ in range(2)]
+        for _ in range(self.random.randint(1, 6)):
+            op = self.pick("Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Less", "Equal")
+            a, b = self.pick(*terms), self.pick(self.pick(*terms), [self.pick(-3, -1, 2, 3, 4, 7)])
+            if op in ("Div", "Mod") and isinstance(b, str):
+                b = self.add("Max", b, [1])
+            y = self.add(op, a, b)
+            terms.append(self.add("Where", y, self.pick(*terms), a) if op in ("Less", "Equal") else y)
+        if self.pick(True, False):
+            return self.add("Add", x, self.add("Cast", terms[-1], to=TensorProto.FLOAT))
+        return self.add("Slice", x, *self.pick([[0], terms[-1]], [terms[-1], [99]]), [self.axis(shape)])
+
+    def move_integers(self, x, shape):
+        """On a new input, since rounding a computed value could go either way."""
+        dtype = self.pick(np.int8, np.uint8, np.int16, np.int32, np.int64, np.uint32)
+        kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        y = self.add(
+            "Cast", self.add("Cast", self.add("Mul", self.add_input(shape), 512.0), to=TensorProto.INT64), to=kind
+        )
+        for _ in range(self.random.randint(1, 4)):
+            op = self.pick("Add", "Sub", "Mul", "Div", "Mod", "BitwiseXor", "BitwiseAnd")
+            y = self.add(
+                op, y, self.pick(*[y] * (op not in ("Div", "Mod")), np.array(self.pick(3, 100, -7)).astype(dtype))
+            )
+        return self.add("Add", x, self.add("Cast", self.add("Mod", y, dtype(5)), to=TensorProto.FLOAT))
+
     def move_triangle(self, x, shape):
         return self.add("Trilu", x, np.int64(self.pick(-1, 0, 2)), upper=self.pick(0, 1))
 

@@ -66,6 +66,15 @@ def test_data_chooses_a_branch(device):
     check(device, model, calls)
 
 
+def test_data_chooses_between_shapes(device):
+    branches = {
+        "then_branch": body([node("Concat", "x x", "a", axis=0)], "", "a"),
+        "else_branch": body([node("Transpose", "x", "a")], "", "a"),
+    }
+    model = make_model([node("If", "first", "y", **branches)], {"x": ["n", 3], "first": np.True_}, ["y"])
+    check(device, model, [{"x": normal(n, 3), "first": np.array(first)} for n in (4, 0) for first in (True, False)])
+
+
 def test_a_size_counts_the_turns_of_a_loop(device):
     turn = [
         node("Gather", "x turn", "row"),

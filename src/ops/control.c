@@ -24,13 +24,22 @@ static bn_node *as_condition(bn_node *x) {
 
 static bool is_known(const bn_node *x) { return x->values && !x->values[0]->segment; }
 
-// For a condition that data decides: both values are computed.
+// For a condition that data decides: both values are computed, and padded or cropped to the shape of the chosen one.
 static bn_value choose(bn_node *condition, bn_value a, bn_value b) {
-  bool alike = a.tensor && b.tensor && a.tensor->rank == b.tensor->rank;
-  for (int i = 0; alike && i < a.tensor->rank; i++) alike = bn_claim_equal(a.tensor->dims[i], b.tensor->dims[i]);
-  if (!alike)
+  if (!a.tensor || !b.tensor || a.tensor->rank != b.tensor->rank)
     bn_fail(BURNISH_UNSUPPORTED,
-            "where data decides the condition, the results must be tensors of one shape either way");
+            "where data decides the condition, the results must be tensors of one rank either way");
+  bn_graph *graph = condition->graph;
+  bn_dim zero = bn_int(graph, 0);
+  for (int i = 0; i < a.tensor->rank; i++) {
+    bn_dim first = a.tensor->dims[i], second = b.tensor->dims[i];
+    if (first == second) continue;
+    bn_node *chosen = bn_select(condition, bn_dim_scalar(graph, first), bn_dim_scalar(graph, second));
+    int64_t most = BN_MIN(BN_MAX(first->max, second->max), BN_MAX_ELEMENTS);
+    bn_dim size = bn_as_dims(chosen, 0, most)[0];
+    a.tensor = bn_pad_axis(a.tensor, i, zero, bn_dim_sub(size, first), NULL);
+    b.tensor = bn_pad_axis(b.tensor, i, zero, bn_dim_sub(size, second), NULL);
+  }
   a.tensor = bn_select(condition, a.tensor, b.tensor);
   return a;
 }

@@ -79,12 +79,18 @@ static void suppress(bn_call *call) {
   for (int i = 0; i < 2; i++) bn_require_rank(call, i, 3, 3);
   bn_node **in = call->in, *scores = in[1], *gone = bn_extreme(scores, false);
   bn_require_size(in[0]->dims[2], bn_int(call->graph, 4), "the number of coordinates in a box");
-  corners all = read_corners(in[0], bn_flag_attribute(call, "center_point_box", false));
+  // One more box, which is never kept, gives a step something to choose when there are none.
+  bn_dim zero = bn_int(call->graph, 0), extra = bn_int(call->graph, scores->dims[2]->min < 1);
+  corners all =
+      read_corners(bn_pad_axis(in[0], 1, zero, extra, NULL), bn_flag_attribute(call, "center_point_box", false));
   bn_node *wanted =
       in[2] ? bn_cast(bn_scalar_input(call, 2), BURNISH_INT64) : bn_integer(call->graph, BURNISH_INT64, 0);
   bn_node *limit = in[3] ? bn_scalar_input(call, 3) : bn_like(scores, 0);
+
+  bn_dim most = wanted->values ? bn_dim_min(wanted->values[0], scores->dims[2]) : scores->dims[2];
+  int steps = bn_step_count(most->segment ? bn_int(call->graph, most->max) : most);
   scores = bn_select(bn_less(in[4] ? bn_scalar_input(call, 4) : gone, scores), scores, gone);
-  int steps = bn_step_count(wanted->values ? bn_dim_min(wanted->values[0], scores->dims[2]) : scores->dims[2]);
+  scores = bn_pad_axis(scores, 2, zero, extra, gone);
   bn_node **picks = BN_NEW(call->graph->arena, bn_node *, steps + 1), *none = bn_like(wanted, -1);
   picks[0] = bn_broadcast(none, 3, (bn_dim[]){scores->dims[0], scores->dims[1], bn_int(call->graph, 1)});
   for (int i = 0; i < steps; i++) {

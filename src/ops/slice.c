@@ -30,7 +30,9 @@ static bn_node *slice_axis(bn_node *x, int axis, bn_dim start, bn_dim end, bn_di
   bn_dim backwards = bn_dim_less(step, zero), stride = bn_dim_max(step, bn_dim_sub(zero, step)),
          high = bn_dim_sub(size, backwards);
   BN_REQUIRE(bn_claim_at_most(one, stride), "a step is 0");
-  start = clamp_position(start, size, zero, high);
+  // Going forwards, a start past the end just leaves nothing, so the formulas can do without that clamp.
+  bool plain = backwards == zero && start->min >= 0 && start->max <= INT32_MAX;
+  if (!plain) start = clamp_position(start, size, zero, high);
   end = clamp_position(end, size, bn_dim_sub(zero, backwards), high);
   bn_dim span = bn_dim_mul(bn_dim_sub(end, start), bn_dim_sub(one, bn_dim_times(backwards, 2)));
   bn_dim count = bn_dim_max(bn_dim_div(bn_dim_add(span, bn_dim_sub(stride, one)), stride), zero);
