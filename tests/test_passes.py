@@ -138,6 +138,33 @@ def test_attention_is_recognised_and_its_projections_merge(masking, precision, d
     assert found == {"dot": 1, "attention": 1}
 
 
+@pytest.mark.parametrize("shared_heads", [1, 2])
+def test_keys_that_serve_several_heads_are_not_repeated(shared_heads, device):
+    nodes = []
+    for name in "kv":
+        nodes += [
+            node("Unsqueeze", f"{name} two", f"{name}1"),
+            node("Expand", f"{name}1 repeats", f"{name}2"),
+            node("Reshape", f"{name}2 heads", f"{name}3"),
+        ]
+    nodes += [node("Transpose", "k3", "keys", perm=[0, 1, 3, 2]), node("MatMul", "q keys", "scores")]
+    nodes += [node("Softmax", "scores", "p"), node("MatMul", "p v3", "mixed")]
+    nodes.append(node("Transpose", "mixed", "y", perm=[0, 2, 1, 3]))
+    weights = {"two": integers(2), "repeats": integers(1, 1, 6 // shared_heads, 1, 1), "heads": integers(0, 6, -1, 16)}
+    feeds = {"q": normal(2, 6, 5, 16), "k": normal(2, shared_heads, 9, 16), "v": normal(2, shared_heads, 9, 16, seed=1)}
+    model = make_model(nodes, feeds, ["y"], weights)
+    assert groups(model, feeds, device) == {"attention": 1}
+    groups(model, feeds, device, 3e-3, precision="fp16")
+
+
+def test_a_size_that_lowering_has_to_fix_may_still_vary(device):
+    model = make_model([node("Conv", "x w", "y")], {"x": [1, 2, 8, 8], "w": ["o", 2, "k", "k"]}, ["y"])
+    engine = burnish.build(model, device=device)
+    for filters, side in [(3, 3), (4, 5)]:
+        feeds = {"x": normal(1, 2, 8, 8), "w": normal(filters, 2, side, side)}
+        assert_close(engine.run(feeds), reference(model, feeds))
+
+
 def test_a_softmax_along_another_axis_is_not_attention(device):
     nodes = [node("MatMul", "q k", "s"), node("Softmax", "s", "p", axis=1), node("MatMul", "p v", "y")]
     feeds = {name: normal(2, 8, 8, seed=seed) for seed, name in enumerate("qkv")}

@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "engine/survey.h"
+
 // What an engine is made from: a model, a file or its bytes.
 typedef struct {
   const burnish_options *options;
@@ -51,22 +53,13 @@ static void open_device(burnish_engine *engine) {
   engine->device.reporter = &options->reporter;
 }
 
-// Lowers the model for all its sizes at once, which finds its faults and tells what its outputs are.
-static bn_graph *survey(const burnish_engine *engine, bn_arena *arena, const bn_model *model,
-                        const bn_interface *interface) {
-  bn_progress(&engine->options->reporter, "reading the model", 0, 1);
-  bn_graph *graph = bn_graph_create(arena, bn_evaluate_constant, engine->folder);
-  bn_lower_for(graph, model, interface, bn_widest_ranges(arena, interface), NULL);
-  return graph;
-}
-
 // Weights that only products read are rounded now, so that the engine and its file hold the same values.
 static bn_sections store_model(burnish_engine *engine, bn_arena *scratch, const bn_model *model) {
   const bn_dtype type = bn_option_product_type(engine->options);
   bn_table narrowed = {.arena = scratch};
   if (bn_is_half(type)) {
-    const bn_table candidates =
-        bn_product_weights(survey(engine, scratch, model, bn_make_interface(scratch, model, engine->options)));
+    const bn_table candidates = bn_product_weights(
+        bn_survey(scratch, model, bn_make_interface(scratch, model, engine->options), engine->folder).graph);
     BN_EACH (weight, model->weights) {
       const bn_node *node = bn_find_name(&candidates, weight->name);
       if (node && bn_fits_type(weight->tensor.data, node->count->min, type))
@@ -109,6 +102,7 @@ static void make_engine(bn_arena *scratch, void *argument) {
   from->engine = engine;
   engine->pool = bn_pool_create(arena, bn_option_thread_count(engine->options));
   engine->folder = bn_cpu_backend(arena, &(bn_backend_settings){engine->pool});
+  bn_progress(&engine->options->reporter, "reading the model", 0, 1);
   if (from->model) {
     engine->stored = store_model(engine, scratch, from->model);
     engine->stored.cache = from->bytes;
@@ -121,7 +115,7 @@ static void make_engine(bn_arena *scratch, void *argument) {
   bn_raise(from->path ? bn_status_prefix(status, "cannot load '%s'", from->path) : status);
   engine->interface = bn_make_interface(arena, engine->model, engine->options);
   bn_describe_outputs(arena, engine->interface, engine->model,
-                      survey(engine, scratch, engine->model, engine->interface));
+                      bn_survey(scratch, engine->model, engine->interface, engine->folder));
   open_device(engine);
   bn_cache_import(engine->device.cache, engine->stored.cache);
 

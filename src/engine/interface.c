@@ -3,9 +3,6 @@
 #include <inttypes.h>
 #include <string.h>
 
-// Lowering for a size with no range needs some typical value, though none of what it finds depends on that.
-enum { NOMINAL_SIZE = 64 };
-
 static const bn_range no_range = {-1, -1, -1};
 
 static void adopt_ranks(bn_arena *arena, bn_interface *interface, const burnish_options *options) {
@@ -107,44 +104,6 @@ void bn_lower_for(bn_graph *graph, const bn_model *model, const bn_interface *in
     bn_input(graph, input->port.dtype, input->port.rank, dims);
   }
   bn_lower(model, graph);
-}
-
-const bn_range *bn_widest_ranges(bn_arena *arena, const bn_interface *interface) {
-  bn_range *widest = BN_NEW(arena, bn_range, interface->symbol_count);
-  for (int symbol = 0; symbol < interface->symbol_count; symbol++) {
-    for (int profile = 0; profile < interface->profile_count; profile++) {
-      bn_range range = interface->profiles[profile][symbol];
-      if (range.min < 0) range = (bn_range){0, NOMINAL_SIZE, BN_MAX_ELEMENTS};
-      const bn_range so_far = profile ? widest[symbol] : range;
-      widest[symbol] = (bn_range){BN_MIN(so_far.min, range.min), so_far.typical, BN_MAX(so_far.max, range.max)};
-    }
-  }
-  return widest;
-}
-
-// Where lowering took a varying size to be one value, a constant in an output's shape may hold for that value alone.
-static bool has_fixed_a_size(const bn_graph *graph) {
-  BN_EACH (claim, graph->dims.claims) {
-    if (claim->equal && bn_dim_is(claim->right, claim->left->typical)) return true;
-  }
-  return false;
-}
-
-void bn_describe_outputs(bn_arena *arena, bn_interface *interface, const bn_model *model, const bn_graph *graph) {
-  const bool certain = !has_fixed_a_size(graph);
-  interface->output_count = model->outputs.count;
-  interface->outputs = BN_NEW(arena, burnish_port, model->outputs.count);
-  for (int i = 0; i < model->outputs.count; i++) {
-    const bn_node *node = graph->outputs.items[i];
-    burnish_port *port = &interface->outputs[i];
-    *port = (burnish_port){model->outputs.items[i], node->type, node->rank};
-    for (int axis = 0; axis < node->rank; axis++) {
-      const int symbol = bn_dim_as_symbol(node->dims[axis]);
-      port->shape[axis] = certain && bn_dim_is_constant(node->dims[axis]) ? node->dims[axis]->min : -1;
-      if (symbol >= 0 && symbol < interface->symbol_count) port->symbols[axis] = interface->symbol_names[symbol];
-    }
-    bn_insert_name(&interface->output_names, port->name, port);
-  }
 }
 
 static const char *format_port(bn_arena *arena, const burnish_port *port) {

@@ -24,10 +24,6 @@ bn_interface *bn_make_interface(bn_arena *arena, const bn_model *model, const bu
 // it names there, which then stands for both.
 void bn_lower_for(bn_graph *graph, const bn_model *model, const bn_interface *interface, const bn_range *ranges,
                   const int *aliases);
-// Ranges that cover every profile.
-const bn_range *bn_widest_ranges(bn_arena *arena, const bn_interface *interface);
-// From a graph that was lowered for the widest ranges.
-void bn_describe_outputs(bn_arena *arena, bn_interface *interface, const bn_model *model, const bn_graph *graph);
 
 // Checks one input against what the model declares.
 void bn_check_input(const bn_input_port *input, const burnish_tensor *tensor);

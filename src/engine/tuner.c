@@ -11,6 +11,9 @@
 
 // Tactics this close to the fastest are timed a second time.
 #define CLOSE_CALL 1.06
+// Timings are noisy, so the cost model's choice stays unless another is faster by this factor. Not where the times
+// include the neighbours', which makes real differences look small.
+#define CLEAR_WIN 1.015
 // The gain, in seconds, of a span that the `tactics` option asks for.
 #define FORCED_GAIN 1e6
 
@@ -241,7 +244,10 @@ static void decide(tuner *t, contest *c) {
     if (close > 1 && seconds[i] <= fastest * CLOSE_CALL)
       seconds[i] = fmin(seconds[i], time_trial(t, c, c->candidates[i]));
   }
-  for (int i = 0; i < c->count; i++) c->winner = seconds[i] < seconds[c->winner] ? i : c->winner;
+  double to_beat = seconds[c->winner] / (t->device->backend->overlaps_kernels ? 1 : CLEAR_WIN);
+  for (int i = 0; i < c->count; i++) {
+    if (seconds[i] < to_beat) to_beat = seconds[c->winner = i];
+  }
   if (c->span > 1 && !t->tuning->reproducible) c->gain = time_trial(t, c, NULL) - seconds[c->winner];
 
   verdict decided = {.gain = c->gain};

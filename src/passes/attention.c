@@ -1,9 +1,10 @@
 // Recognises attention that is spelled as matmul, scale, mask, softmax, matmul.
 #include <math.h>
 
+#include "passes/position.h"
 #include "passes/rewrite.h"
 
-enum { MAX_HEAD_SIZE = 256, MAX_STEPS = 12 };
+enum { MAX_HEAD_SIZE = 256, MAX_GROUP = 128, MAX_STEPS = 12 };
 
 // Adding a mask value this low swallows any score, so masking by selection equals masking by addition.
 #define SWALLOWING_MASK (-1e30)
@@ -110,6 +111,28 @@ static bn_node *past_nan_guard(bn_node *node) {
   return guards ? past_reshapes_and_casts(node->inputs[2]) : node;
 }
 
+// Keys and values that are repeated for each group of query heads, [b, h, t, d], as [b, h / group, t, d].
+static bn_node *one_of_each_group(bn_node *x, int64_t group) {
+  bn_dim heads = bn_int(x->graph, x->dims[1]->min / group), zero = bn_int(x->graph, 0), one = bn_int(x->graph, 1);
+  bn_node *grouped = bn_reshape(x, 5, (bn_dim[]){x->dims[0], heads, bn_int(x->graph, group), x->dims[2], x->dims[3]}),
+          *base;
+  bn_affine at;
+  if (!bn_locate(grouped, &base, &at) || at.strides[2] != zero) return NULL;
+  return bn_reshape(bn_slice(grouped, 2, zero, one, 1), 4, (bn_dim[]){x->dims[0], heads, x->dims[2], x->dims[3]});
+}
+
+static void share_heads(bn_node **k, bn_node **v) {
+  bn_dim heads = (*k)->dims[1];
+  for (int64_t group = bn_dim_is_constant(heads) ? BN_MIN(heads->min, MAX_GROUP) : 0; group > 1; group--) {
+    bn_node *keys = heads->min % group ? NULL : one_of_each_group(*k, group),
+            *values = keys ? one_of_each_group(*v, group) : NULL;
+    if (!values) continue;
+    *k = keys;
+    *v = values;
+    return;
+  }
+}
+
 static bool is_head_size(bn_dim size) { return bn_dim_is_constant(size) && size->min <= MAX_HEAD_SIZE; }
 
 static bn_node *rule(bn_node *node, const bn_node *old, void *user) {
@@ -131,9 +154,11 @@ static bn_node *rule(bn_node *node, const bn_node *old, void *user) {
   bn_dim b = bn_dim_product(&node->graph->dims, shape->dims, BN_MAX(shape->rank - 3, 0));
   q = bn_reshape(without_scale(q, &found.scale, MAX_STEPS), 4, (bn_dim[]){b, h, s, d});
   k = bn_reshape(without_scale(k, &found.scale, MAX_STEPS), 4, (bn_dim[]){b, h, d, t});
-  bn_node *result =
-      bn_attention(q, bn_permute(k, (int[]){0, 1, 3, 2}), bn_reshape(v, 4, (bn_dim[]){b, h, t, e}),
-                   bias ? bn_reshape(found.bias, 4, (bn_dim[]){b, h, s, t}) : NULL, found.scale, softmax != guarded);
+  k = bn_permute(k, (int[]){0, 1, 3, 2});
+  v = bn_reshape(v, 4, (bn_dim[]){b, h, t, e});
+  share_heads(&k, &v);
+  bn_node *result = bn_attention(q, k, v, bias ? bn_reshape(found.bias, 4, (bn_dim[]){b, h, s, t}) : NULL, found.scale,
+                                 softmax != guarded);
   return bn_shaped_like(bn_permute(result, (int[]){0, 2, 1, 3}), node);
 }
 
