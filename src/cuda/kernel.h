@@ -22,7 +22,9 @@ typedef struct {
   uint64_t *stamp;       // if set, receives the GPU's clock when the previous kernel has finished
   const void *upcoming;  // the next kernel's weights, of which each block prefetches a share into L2
   uint32_t upcoming_size, upcoming_share;
-  int32_t backwards, x;  // it goes through its data from the end, which the previous kernel has left in L2
+  int32_t backwards;       // it goes through its data from the end, which the previous kernel has left in L2
+  int32_t releases_early;  // the next kernel may start before the previous one has finished
+  int32_t x;
 } bn_preamble;
 
 typedef enum {
@@ -53,6 +55,7 @@ typedef struct {
   size_t result_size;      // typical
   bn_dim blocks;
   int threads, shared;
+  int cluster;     // blocks; 0 for none
   void *function;  // set by compiling
 } bn_cuda_kernel;
 

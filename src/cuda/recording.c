@@ -80,10 +80,12 @@ static void add_step(bn_recording *recording, const bn_cuda_kernel *kernel, int 
 // ---- Graphs
 
 static int launch_step(const bn_cuda *cuda, const bn_step *step, bool follows_step, void *stream) {
-  bn_launch_attribute overlap = {BN_CU_LAUNCH_OVERLAPS, {1}};
   const bn_cuda_kernel *kernel = step->kernel;
-  bn_launch_config config = {{step->blocks, 1, 1},          {kernel->threads, 1, 1}, kernel->shared, stream, &overlap,
-                             follows_step && cuda->overlaps};
+  bn_launch_attribute attributes[] = {{BN_CU_LAUNCH_OVERLAPS, {follows_step && cuda->overlaps}},
+                                      {BN_CU_LAUNCH_CLUSTER, {kernel->cluster, 1, 1}}};
+  bn_launch_config config = {{step->blocks, 1, 1}, {kernel->threads, 1, 1},
+                             kernel->shared,       stream,
+                             attributes,           kernel->cluster && cuda->x & 1024 ? 2 : 1};
   return BN_TRY_DRIVER(cuda->context, cuLaunchKernelEx, &config, kernel->function, (void *[]){step->arguments}, NULL);
 }
 
@@ -115,8 +117,11 @@ static void link_steps(const bn_cuda *cuda, bn_step *steps, int count) {
   bool backwards = false;
   for (int i = 0; i < count; i++) {
     bn_preamble *preamble = (bn_preamble *)steps[i].arguments;
-    *preamble = (bn_preamble){preamble->stamp, .backwards = backwards && !(cuda->x & 2),
-                              .x = cuda->x | (cuda->x & 32 && steps[i].kernel->shared ? 4 : 0)};
+    // Blocks that start far ahead crowd onto whichever multiprocessors are idle, and then run slowly. So only a light
+    // kernel lets the next one start early, to take the place of the one before it.
+    bool light = cuda->x & 4 ? false : cuda->x & 8 ? true : !steps[i].kernel->shared;
+    *preamble =
+        (bn_preamble){preamble->stamp, .backwards = backwards && !(cuda->x & 2), .releases_early = light, .x = cuda->x};
     if (steps[i].kernel->result_size > (size_t)cuda->cache_size / 16) backwards = !backwards;
     if (i + 1 < count && !(cuda->x & 1)) prefetch_weights(cuda, &steps[i], &steps[i + 1]);
   }

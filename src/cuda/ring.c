@@ -129,6 +129,7 @@ void bn_write_ring(bn_cuda_kernel *kernel, const bn_ring_problem *problem, const
   kernel->blocks = bn_ring_tiles(problem, settings);
   if (settings->persistent) kernel->blocks = bn_dim_min(kernel->blocks, bn_dim_of(product->rows->owner, at_once));
   kernel->threads = thread_count(settings);
+  kernel->cluster = cluster > 1 ? cluster : 0;
   kernel->shared = settings->stages * stage_bytes(settings) + exchange + BARRIER_BYTES;
   const struct {
     const char *name;
@@ -181,7 +182,7 @@ static double estimate(const bn_cuda *cuda, const bn_ring_problem *problem, cons
   double multiplying = rows / 64.0 * problem->steps * fmax(columns / 2.0, 16 + columns / 4.0);
   double filled_rows = fmin(rows, (double)product->rows->typical) * problem->steps / 4;
   double fetched = (filled_rows / settings->share_rows + (double)columns / settings->share_weights) * BN_BLOCK_BYTES;
-  double copying = fmax(stage_bytes(settings) / 64.0, fetched * fmin(tiles, processors) / 6000);
+  double copying = fmax(stage_bytes(settings) / 52.0, fetched * fmin(tiles, processors) / 6000);
   double waiting = blocks * turns > settings->stages
                        ? 1100.0 / settings->stages / (settings->persistent ? settings->resident : 1)
                        : 0;
@@ -197,6 +198,8 @@ bn_tactic *bn_offer_ring(const bn_cuda *cuda, const bn_ring_problem *problem, bn
                          double finishing, bn_offers *offers) {
   if (BN_CEIL_DIV(problem->product.columns->min, settings.tile_n) % settings.share_rows) return NULL;
   if (cuda->x & 16 && cluster_size(&settings) > 1) return NULL;
+  if (cuda->x & 32 && settings.split > 1) return NULL;
+  if (cuda->x & 64 && settings.share_rows * settings.share_weights > 1) return NULL;
   int room = (cuda->shared_limit + RESERVED_BYTES) / settings.resident - RESERVED_BYTES - BARRIER_BYTES;
   int blocks = BN_CEIL_DIV(problem->blocks, settings.split),
       wanted = settings.persistent ? 8 : BN_MIN(blocks, MOST_STAGES);

@@ -26,8 +26,9 @@ static void offer_settings(const bn_cuda *cuda, const bn_ring_problem *problem, 
                            bn_offers *offers) {
   const bn_product *product = &problem->product;
   int run = column_run(product, &settings);
-  if (bn_ring_accumulators(&settings) > 128 || spare_registers(&settings) < (settings.defers ? 0 : 8) || !run ||
-      problem->blocks < 2 * settings.split - 1)
+  if (spare_registers(&settings) <
+          (settings.defers || !bn_fetched_bytes(&product->group->program, BN_EARLY_FETCH) ? 0 : 8) ||
+      !run || problem->blocks < 2 * settings.split - 1)
     return;
   double points = (double)bn_ring_rows(&settings) * settings.tile_n / settings.split;
   double cost = bn_program_cost(&product->group->program) + 4 + 16.0 / run;

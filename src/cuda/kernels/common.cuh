@@ -22,7 +22,7 @@ struct Preamble {
   u64 *stamp;
   const char *upcoming;
   u32 upcoming_size, upcoming_share;
-  int backwards, x;
+  int backwards, releases_early, x;
 };
 struct Fault {
   int *flag;
@@ -106,24 +106,24 @@ INSTRUCTION_2(min_or_nan, "min.NaN.f32")
 
 // ---- A kernel among its neighbours
 
+// For one thread of each block.
 INLINE void prefetch_upcoming(const Preamble &preamble) {
   const u64 offset = (u64)blockIdx.x * preamble.upcoming_share;
-  if (threadIdx.x == 32 && offset < preamble.upcoming_size)
+  if (offset < preamble.upcoming_size)
     prefetch_bytes(preamble.upcoming + offset, least<u32>(preamble.upcoming_share, preamble.upcoming_size - offset));
 }
 
 template <class Arguments>
-INLINE void begin_kernel(const Arguments &p) {
-  if (!(p.preamble.x & 4)) release_next();
-  if (!(p.preamble.x & 8)) prefetch_upcoming(p.preamble);
+INLINE void begin_kernel(const Arguments &p, bool prefetches = true) {
+  if (p.preamble.releases_early) release_next();
+  if (prefetches && threadIdx.x == 32) prefetch_upcoming(p.preamble);
 }
 
 // Thread 0 of block 0 must be among those that call this.
 template <class Arguments>
 INLINE void wait_for_inputs(const Arguments &p) {
   wait_for_previous();
-  if (p.preamble.x & 4) release_next();
-  if (p.preamble.x & 8) prefetch_upcoming(p.preamble);
+  release_next();
   if (p.preamble.stamp && blockIdx.x == 0 && threadIdx.x == 0) *p.preamble.stamp = nanoseconds();
 }
 

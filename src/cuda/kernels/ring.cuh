@@ -10,6 +10,8 @@ enum {
   SHARE = SHARE_ROWS * SHARE_WEIGHTS,
   CLUSTER = SPLIT * SHARE * SLICES * SPREAD,
   ABREAST = SHARE_ROWS * SPREAD,
+  // Large blocks of weights would hold up the first rows, if the previous kernel has already finished.
+  EARLY_STAGES = TILE_M + TILE_N >= 256 ? least(2, STAGES) : STAGES,
   EARLY_UNROLL = PERSISTENT ? 1 : 4,
   TEAM_THREADS = 128 * GROUPS,
   ROWS_BYTES = TILE_M * 128,
@@ -86,30 +88,40 @@ struct RowLoader {
   }
 };
 
-INLINE void feed(const Args &p, const Work &work) {
-  const int early = least<int>(STAGES, work.blocks);
+INLINE void open_ring(const Args &p) {
   prefetch_map(&IMAGE);
+  EACH(stage, STAGES) barrier_init(filled(stage), 1);
+  if (REFILLS) EACH(stage, STAGES) barrier_init(emptied(stage), 4 * GROUPS * SHARE);
+  if (EXCHANGED_BYTES) {
+    barrier_init(exchanged(), 1);
+    barrier_expect(exchanged(), EXCHANGED_BYTES);
+  }
+  publish_barriers();
+}
+
+INLINE void feed(const Args &p, const Work &work) {
+  const int early = least<int>(EARLY_STAGES, work.blocks);
+  if (p.preamble.x & 128) wait_for_previous();
 #pragma unroll 1
   for (int block = 0; block < early; block++) load_weights(work, work.weights(p, 0, block), block);
-  if (work.row(p, 0) == 0 && (p.preamble.x & 1))
-    for (int block = early; block < work.blocks; block++) prefetch_bytes(work.weights(p, 0, block), TILE_N * 128);
   const RowLoader first_rows(p, work, 0);
   wait_for_previous();
 #pragma unroll EARLY_UNROLL
   for (int block = 0; block < early; block++) first_rows.load(p, work.first_block + block, block);
-  if (!REFILLS) return;
 
   Ring ring(early);
-  for (int turn = 0; work.has(turn); turn++) {
+  for (int turn = 0; (REFILLS || EARLY_STAGES < STAGES) && work.has(turn); turn++) {
     const RowLoader rows(p, work, turn);
     const char *weights = work.weights(p, turn, 0);
 #pragma unroll 1
     for (int block = turn ? 0 : early; block < work.blocks; block++, ring.advance()) {
-      barrier_wait(emptied(ring.stage), ring.parity ^ 1);
+      if (REFILLS) barrier_wait(emptied(ring.stage), ring.parity ^ 1);
       load_weights(work, weights + (Index)block * PACKED_COLUMNS * 128, ring.stage);
       rows.load(p, work.first_block + block, ring.stage);
     }
   }
+  // Last, because the copy engine works in order.
+  prefetch_upcoming(p.preamble);
 }
 
 // ---- Multiplying

@@ -65,19 +65,11 @@ CLUSTER_KERNEL(RESIDENT, CLUSTER) {
 #else
 KERNEL(RESIDENT) {
 #endif
-  begin_kernel(p);
+  begin_kernel(p, false);
   const Work work(p);
   // The shuffle shows the compiler that a warp takes one branch.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4;
-  if (threadIdx.x < STAGES) {
-    barrier_init(filled(threadIdx.x), 1);
-    barrier_init(emptied(threadIdx.x), 4 * GROUPS * SHARE);
-    if (EXCHANGED_BYTES && threadIdx.x == 0) {
-      barrier_init(exchanged(), 1);
-      barrier_expect(exchanged(), EXCHANGED_BYTES);
-    }
-    publish_barriers();
-  }
+  if (warp == 4 * TEAMS * GROUPS && is_elected()) open_ring(p);
   __syncthreads();
   if (CLUSTER > 1) cluster_arrive(), cluster_wait();
 
@@ -89,7 +81,7 @@ KERNEL(RESIDENT) {
     consume(p, work, warpgroup);
   }
   // A block must outlast all that is on its way to or from it.
-  if (CLUSTER > 1) {
+  if (CLUSTER > 1 && (REFILLS || !(p.preamble.x & 512))) {
     __syncwarp();
     cluster_arrive(), cluster_wait();
   }
