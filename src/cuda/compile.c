@@ -92,7 +92,8 @@ static void load(bn_cuda_kernel *kernel, unit *compiled) {
     const void *code = bn_duplicate(compiled->arena, compiled->code.data, compiled->code.size);
     BN_DRIVER(context, cuModuleLoadData, &shared->handle, code);
     BN_DRIVER(context, cuModuleGetFunction, &shared->function, shared->handle, "run");
-    BN_DRIVER(context, cuFuncSetAttribute, shared->function, BN_CU_FUNCTION_SHARED_LIMIT, kernel->shared);
+    if (kernel->shared)
+      BN_DRIVER(context, cuFuncSetAttribute, shared->function, BN_CU_FUNCTION_SHARED_LIMIT, kernel->cuda->shared_limit);
     // Kernels can share a multiprocessor only while they agree on how its memory is divided.
     if (kernel->cuda->overlaps) BN_DRIVER(context, cuFuncSetAttribute, shared->function, BN_CU_FUNCTION_CARVEOUT, 100);
   }
@@ -109,8 +110,8 @@ static void keep_source(bn_arena *arena, const unit *compiled) {
 
 static unit *find_unit(job *work, bn_table *units, const bn_cuda_kernel *kernel) {
   bn_arena *arena = units->arena;
-  const char *source = bn_format(arena, "// %s, NVRTC %d, %d bytes of shared memory\n%s", work->cuda->arch,
-                                 bn_nvrtc_version(), kernel->shared, bn_cuda_source(kernel, arena));
+  const char *source =
+      bn_format(arena, "// %s, NVRTC %d\n%s", work->cuda->arch, bn_nvrtc_version(), bn_cuda_source(kernel, arena));
   bn_key key = bn_key_of(source, strlen(source));
   unit *found = bn_find(units, &key, sizeof key);
   if (found) return found;

@@ -227,6 +227,7 @@ void bn_write_tile(bn_cuda_kernel *kernel, const bn_product *product, const bn_t
   bn_cuda_define_int(kernel, "WIDTH", tile->width);
   bn_cuda_define_int(kernel, "RUN", tile->run);
   bn_cuda_define_int(kernel, "LANES", lanes);
+  bn_cuda_define_int(kernel, "FETCHES", part_registers > 0);
   bn_cuda_define_int(kernel, "PARTS", tile->parts);
   bn_cuda_define_int(kernel, "AHEAD", BN_MIN(BN_MAX(ahead, 2), tile->parts));
   bn_cuda_define_int(kernel, "CONSTANTS_AHEAD", BN_MIN(runs * run_parts, tile->parts));

@@ -1,6 +1,7 @@
 #include "cuda/ring.h"
 
 #include <math.h>
+#include <string.h>
 
 enum { BARRIER_BYTES = 512, MOST_STAGES = 24, RESERVED_BYTES = 1024 };
 
@@ -13,6 +14,13 @@ static int stage_bytes(const bn_ring_settings *s) { return (bn_ring_rows(s) + s-
 static int exchange_bytes(const bn_ring_problem *problem, const bn_ring_settings *s) {
   return s->split > 1 ? bn_ring_rows(s) * s->tile_n * 4 : 2 * problem->key_rows * BN_BLOCK_BYTES;
 }
+
+static int shared_bytes(const bn_ring_problem *problem, const bn_ring_settings *settings) {
+  return settings->stages * stage_bytes(settings) + exchange_bytes(problem, settings) + BARRIER_BYTES;
+}
+
+// The least shared memory of which a multiprocessor cannot hold two.
+static int exclusive_bytes(const bn_cuda *cuda) { return (cuda->shared_limit - RESERVED_BYTES) / 2 + BN_BLOCK_BYTES; }
 
 // Whether the feeding warpgroup hands its registers to the two that multiply.
 static bool reallocates(const bn_ring_settings *s) {
@@ -130,7 +138,11 @@ void bn_write_ring(bn_cuda_kernel *kernel, const bn_ring_problem *problem, const
   if (settings->persistent) kernel->blocks = bn_dim_min(kernel->blocks, bn_dim_of(product->rows->owner, at_once));
   kernel->threads = thread_count(settings);
   kernel->cluster = cluster > 1 ? cluster : 0;
-  kernel->shared = settings->stages * stage_bytes(settings) + exchange + BARRIER_BYTES;
+  kernel->shared = settings->exclusive ? exclusive_bytes(kernel->cuda) : shared_bytes(problem, settings);
+  // Larger clusters cannot cover the GPU, whose multiprocessors come in groups of uneven sizes.
+  if (settings->exclusive && cluster <= 2 && !(kernel->cuda->x & 2048))
+    kernel->blocks =
+        bn_dim_max(kernel->blocks, bn_dim_of(product->rows->owner, kernel->cuda->processors / cluster * cluster));
   const struct {
     const char *name;
     int64_t value;
@@ -217,4 +229,19 @@ bn_tactic *bn_offer_ring(const bn_cuda *cuda, const bn_ring_problem *problem, bn
   if (settings.slices) bn_append(&name, " spread %dx3", settings.slices);
   return bn_cuda_offer(offers, &settings, sizeof settings, estimate(cuda, problem, &settings, finishing), "%s",
                        name.chars);
+}
+
+void bn_offer_exclusive_rings(const bn_cuda *cuda, const bn_ring_problem *problem, bn_offers *offers, int first) {
+  for (int end = offers->list.count; first < end; first++) {
+    bn_tactic tactic = offers->list.items[first];
+    bn_ring_settings settings;
+    memcpy(&settings, tactic.settings, sizeof settings);
+    int64_t tiles = bn_ring_tiles(problem, &settings)->typical;
+    if (settings.persistent || tiles > cuda->processors || tiles < cuda->processors / 3 ||
+        shared_bytes(problem, &settings) >= exclusive_bytes(cuda))
+      continue;
+    settings.exclusive = true;
+    bn_cuda_offer(offers, &settings, sizeof settings, tactic.estimate * 1.001e6, "%s exclusive", tactic.name)
+        ->rounding = tactic.rounding;
+  }
 }

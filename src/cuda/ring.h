@@ -6,7 +6,8 @@
 typedef struct {
   int groups, row_blocks, teams, tile_n;
   int resident;  // blocks that a multiprocessor holds at once
-  int persistent, defers;
+  short persistent, defers;
+  int exclusive;  // no two of its blocks share a multiprocessor, and idle blocks take up the rest
   int split, share_rows, share_weights;
   int slices;  // 0 unless the blocks of a cluster divide a head of attention
   int stages;
@@ -34,6 +35,8 @@ bn_dim bn_ring_tiles(const bn_ring_problem *problem, const bn_ring_settings *set
 // product of a tile.
 bn_tactic *bn_offer_ring(const bn_cuda *cuda, const bn_ring_problem *problem, bn_ring_settings settings,
                          double finishing, bn_offers *offers);
+// Adds an exclusive twin of each offer from `first` on for which that makes a difference.
+void bn_offer_exclusive_rings(const bn_cuda *cuda, const bn_ring_problem *problem, bn_offers *offers, int first);
 // Writes the kernel up to and including ring.cuh.
 void bn_write_ring(bn_cuda_kernel *kernel, const bn_ring_problem *problem, const bn_ring_settings *settings,
                    bn_tile tile);

@@ -79,6 +79,7 @@ static void offer_wgmma(const bn_cuda *cuda, const bn_group *group, int count, b
         if (settings.teams * settings.groups > 1) offer_persistent(cuda, &problem, settings, offers);
       }
   bn_cuda_shortlist(cuda, offers, first, 6);
+  bn_offer_exclusive_rings(cuda, &problem, offers, first);
 }
 
 const bn_family bn_cuda_wgmma_family = {offer_wgmma, write_wgmma};

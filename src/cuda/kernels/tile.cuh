@@ -41,11 +41,13 @@ struct Finisher {
 
   INLINE void begin_constants(const Args &p) { EACH(index, CONSTANTS_AHEAD) AT_PART(index, fetch_constants); }
 
-  // Only after the previous kernel.
-  INLINE void begin(const Args &p) {
-    EACH(index, AHEAD) AT_PART(index, fetch);
+  // Only after the previous kernel. With a lower count, fetch_pair must do the rest.
+  INLINE void begin(const Args &p, int count = AHEAD) {
+    EACH(index, count) AT_PART(index, fetch);
     UNROLL for (int index = CONSTANTS_AHEAD; index < PARTS; index += RUN_PARTS) AT_PART(index, prefetch_constants);
   }
+
+  INLINE void fetch_pair(const Args &p, int pair) { EACH(i, 2) AT_PART(2 * pair + i, fetch); }
 
   // Fetches into the registers that finishing a part has freed.
   INLINE void advance(const Args &p, int index) {

@@ -51,9 +51,11 @@ INLINE void consume(const Args &p, const Work &work, int warpgroup) {
     Finisher<64> finisher(0, work.row(p, turn) + warp_row(group), work.column(turn), work.rank % SPLIT * PARTS);
     finisher.begin_constants(p);
     if (!PERSISTENT) wait_for_inputs(p);
-    finisher.begin(p);
+    // Many loads at once would fill the cache and stall the warp, so they go a few with each block.
+    constexpr int FETCHING_BLOCKS = AHEAD > 4 && AHEAD / 2 < BLOCKS / SPLIT ? (AHEAD + 1) / 2 : 0;
+    finisher.begin(p, FETCHING_BLOCKS ? 0 : AHEAD);
     Sums sums;
-    multiply_tile(work, turn, group, sums);
+    multiply_tile<FETCHES ? FETCHING_BLOCKS : 0>(work, turn, group, sums, [&](int block) { finisher.fetch_pair(p, block); });
     if constexpr (SPLIT > 1) finish_split(p, work, sums, finisher);
     else finisher.finish(p, [&](int part, float *values) { take_part(sums, part, values); });
   }
@@ -67,6 +69,11 @@ KERNEL(RESIDENT) {
 #endif
   begin_kernel(p, false);
   const Work work(p);
+  if (!PERSISTENT && work.position(0) >= work.units) {
+    // An idle block keeps its place until the next kernel's blocks have been spread evenly.
+    wait_for_inputs(p);
+    return __nanosleep(400);
+  }
   // The shuffle shows the compiler that a warp takes one branch.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4;
   if (warp == 4 * TEAMS * GROUPS && is_elected()) open_ring(p);
