@@ -56,7 +56,7 @@ void bn_cuda_own(const bn_cuda *cuda, bn_arena *arena, int (*destroy)(void *), v
 
 static void *allocate(bn_backend *backend, bn_arena *arena, size_t size) {
   bn_cuda *cuda = (bn_cuda *)backend;
-  void *memory;
+  void *memory = NULL;
   int result = BN_TRY_DRIVER(cuda->context, cuMemAlloc, &memory, BN_MAX(size, 1));
   if (result == BN_CU_OUT_OF_MEMORY) bn_fail(BURNISH_OUT_OF_MEMORY, "the GPU has no room for %zu more bytes", size);
   bn_check_driver(result, "cuMemAlloc");
@@ -66,9 +66,10 @@ static void *allocate(bn_backend *backend, bn_arena *arena, size_t size) {
 
 static int32_t *allocate_flag(bn_backend *backend, bn_arena *arena) {
   bn_cuda *cuda = (bn_cuda *)backend;
-  void *memory;
+  void *memory = NULL;
   BN_DRIVER(cuda->context, cuMemHostAlloc, &memory, sizeof(int32_t), BN_CU_HOST_PORTABLE_MAPPED);
   bn_cuda_own(cuda, arena, bn_driver.cuMemFreeHost, memory);
+  BN_ASSERT(memory);
   return memset(memory, 0, sizeof(int32_t));
 }
 
@@ -146,28 +147,27 @@ bn_backend *bn_cuda_backend(bn_arena *arena, const bn_backend_settings *settings
   const char *name = settings->arch ? assume_gpu(cuda, settings->arch) : open_gpu(cuda, settings->device);
   int breadth = environment_number("BURNISH_CUDA_BREADTH", 1);
   cuda->breadth = BN_MAX(1, BN_MIN(breadth, 100));
-  cuda->x = environment_number("BURNISH_X", 0);
+
   cuda->has_wgmma = !strcmp(cuda->arch, "sm_90a");
   cuda->overlaps = cuda->capability >= 90 && environment_number("BURNISH_CUDA_PDL", 1);
-  cuda->base =
-      (bn_backend){.identity = bn_format(arena, "%s, %s, %d SMs, NVRTC %d%s", bn_format(arena, "%s%d", name, cuda->x),
-                                         cuda->arch, cuda->processors, bn_nvrtc_version(), cuda->tf32 ? ", tf32" : ""),
-                   .memory = BURNISH_CUDA,
-                   .can_run = !settings->arch,
-                   .alignment = 16,
-                   .channel_multiple = 8,
-                   .overlaps_kernels = cuda->capability >= 90,
-                   .offer = offer,
-                   .prepare = prepare,
-                   .compile = bn_cuda_compile,
-                   .scratch_size = scratch_size,
-                   .record = bn_cuda_record,
-                   .launch = bn_cuda_launch,
-                   .time = bn_cuda_time,
-                   .allocate = allocate,
-                   .allocate_flag = allocate_flag,
-                   .copy = copy,
-                   .fill = fill,
-                   .synchronize = synchronize};
+  cuda->base = (bn_backend){.identity = bn_format(arena, "%s, %s, %d SMs, NVRTC %d%s", name, cuda->arch,
+                                                  cuda->processors, bn_nvrtc_version(), cuda->tf32 ? ", tf32" : ""),
+                            .memory = BURNISH_CUDA,
+                            .can_run = !settings->arch,
+                            .alignment = 16,
+                            .channel_multiple = 8,
+                            .overlaps_kernels = cuda->capability >= 90,
+                            .offer = offer,
+                            .prepare = prepare,
+                            .compile = bn_cuda_compile,
+                            .scratch_size = scratch_size,
+                            .record = bn_cuda_record,
+                            .launch = bn_cuda_launch,
+                            .time = bn_cuda_time,
+                            .allocate = allocate,
+                            .allocate_flag = allocate_flag,
+                            .copy = copy,
+                            .fill = fill,
+                            .synchronize = synchronize};
   return &cuda->base;
 }

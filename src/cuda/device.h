@@ -17,7 +17,7 @@ typedef struct {
   int shared_limit;  // bytes of shared memory that one block may have
   int cache_size;    // of L2
   int breadth;       // multiplies the number of tactics that are offered
-  int x;
+
   bool tf32;
   bool has_wgmma;
   bool overlaps;  // launches use programmatic dependent launch

@@ -24,7 +24,7 @@ typedef struct {
   uint32_t upcoming_size, upcoming_share;
   int32_t backwards;       // it goes through its data from the end, which the previous kernel has left in L2
   int32_t releases_early;  // the next kernel may start before the previous one has finished
-  int32_t x;
+
 } bn_preamble;
 
 typedef enum {
@@ -55,7 +55,6 @@ typedef struct {
   size_t result_size;      // typical
   bn_dim blocks;
   int threads, shared;
-  int cluster;     // blocks; 0 for none
   void *function;  // set by compiling
 } bn_cuda_kernel;
 

@@ -81,11 +81,9 @@ static void add_step(bn_recording *recording, const bn_cuda_kernel *kernel, int 
 
 static int launch_step(const bn_cuda *cuda, const bn_step *step, bool follows_step, void *stream) {
   const bn_cuda_kernel *kernel = step->kernel;
-  bn_launch_attribute attributes[] = {{BN_CU_LAUNCH_OVERLAPS, {follows_step && cuda->overlaps}},
-                                      {BN_CU_LAUNCH_CLUSTER, {kernel->cluster, 1, 1}}};
-  bn_launch_config config = {{step->blocks, 1, 1}, {kernel->threads, 1, 1},
-                             kernel->shared,       stream,
-                             attributes,           kernel->cluster && cuda->x & 1024 ? 2 : 1};
+  bn_launch_attribute overlap = {BN_CU_LAUNCH_OVERLAPS, {1}};
+  bn_launch_config config = {{step->blocks, 1, 1},          {kernel->threads, 1, 1}, kernel->shared, stream, &overlap,
+                             follows_step && cuda->overlaps};
   return BN_TRY_DRIVER(cuda->context, cuLaunchKernelEx, &config, kernel->function, (void *[]){step->arguments}, NULL);
 }
 
@@ -119,17 +117,15 @@ static void link_steps(const bn_cuda *cuda, bn_step *steps, int count) {
     bn_preamble *preamble = (bn_preamble *)steps[i].arguments;
     // Blocks that start far ahead crowd onto whichever multiprocessors are idle, and then run slowly. So only a light
     // kernel lets the next one start early, to take the place of the one before it.
-    bool light = cuda->x & 4 ? false : cuda->x & 8 ? true : !steps[i].kernel->shared;
-    *preamble =
-        (bn_preamble){preamble->stamp, .backwards = backwards && !(cuda->x & 2), .releases_early = light, .x = cuda->x};
+    *preamble = (bn_preamble){preamble->stamp, .backwards = backwards, .releases_early = !steps[i].kernel->shared};
     if (steps[i].kernel->result_size > (size_t)cuda->cache_size / 16) backwards = !backwards;
-    if (i + 1 < count && !(cuda->x & 1)) prefetch_weights(cuda, &steps[i], &steps[i + 1]);
+    if (i + 1 < count) prefetch_weights(cuda, &steps[i], &steps[i + 1]);
   }
 }
 
 void *bn_capture_steps(const bn_cuda *cuda, bn_arena *arena, bn_step *steps, int count) {
   link_steps(cuda, steps, count);
-  void *stream, *graph = NULL, *executable;
+  void *stream = NULL, *graph = NULL, *executable = NULL;
   BN_DRIVER(cuda->context, cuStreamCreate, &stream, BN_CU_STREAM_NON_BLOCKING);
   int result = BN_TRY_DRIVER(cuda->context, cuStreamBeginCapture, stream, BN_CU_CAPTURE_THREAD_LOCAL);
   for (int i = 0; i < count && !result; i++) result = capture_step(cuda, &steps[i], i > 0, stream);
@@ -185,7 +181,7 @@ void bn_cuda_launch(bn_recording *recording, const bn_frame *frame, void *stream
   const bn_cuda *cuda = recording->cuda;
   if (seconds) memset(seconds, 0, recording->kernel_count * sizeof *seconds);
   if (!recording->step_count) return;
-  int capturing;
+  int capturing = 0;
   BN_DRIVER(cuda->context, cuStreamIsCapturing, stream, &capturing);
   rebind(recording, frame, !capturing && !seconds);
   if (seconds) {

@@ -137,10 +137,10 @@ void bn_write_ring(bn_cuda_kernel *kernel, const bn_ring_problem *problem, const
   kernel->blocks = bn_ring_tiles(problem, settings);
   if (settings->persistent) kernel->blocks = bn_dim_min(kernel->blocks, bn_dim_of(product->rows->owner, at_once));
   kernel->threads = thread_count(settings);
-  kernel->cluster = cluster > 1 ? cluster : 0;
+
   kernel->shared = settings->exclusive ? exclusive_bytes(kernel->cuda) : shared_bytes(problem, settings);
   // Larger clusters cannot cover the GPU, whose multiprocessors come in groups of uneven sizes.
-  if (settings->exclusive && cluster <= 2 && !(kernel->cuda->x & 2048))
+  if (settings->exclusive && cluster <= 2)
     kernel->blocks =
         bn_dim_max(kernel->blocks, bn_dim_of(product->rows->owner, kernel->cuda->processors / cluster * cluster));
   const struct {
@@ -209,9 +209,6 @@ static double estimate(const bn_cuda *cuda, const bn_ring_problem *problem, cons
 bn_tactic *bn_offer_ring(const bn_cuda *cuda, const bn_ring_problem *problem, bn_ring_settings settings,
                          double finishing, bn_offers *offers) {
   if (BN_CEIL_DIV(problem->product.columns->min, settings.tile_n) % settings.share_rows) return NULL;
-  if (cuda->x & 16 && cluster_size(&settings) > 1) return NULL;
-  if (cuda->x & 32 && settings.split > 1) return NULL;
-  if (cuda->x & 64 && settings.share_rows * settings.share_weights > 1) return NULL;
   int room = (cuda->shared_limit + RESERVED_BYTES) / settings.resident - RESERVED_BYTES - BARRIER_BYTES;
   int blocks = BN_CEIL_DIV(problem->blocks, settings.split),
       wanted = settings.persistent ? 8 : BN_MIN(blocks, MOST_STAGES);

@@ -36,7 +36,8 @@ KERNEL(RESIDENT) {
     wait_for_copies<0>();
     __syncthreads();
     if (step + 1 < steps) load_step(step + 1);
-    if (query0 < QUERIES) attender.attend(p, shared, stage(step), stage(step) + TILE_KEYS * KEY_PITCH, step * TILE_KEYS);
+    if (query0 < QUERIES)
+      attender.attend(p, shared, stage(step), stage(step) + TILE_KEYS * KEY_PITCH, step * TILE_KEYS);
   }
   __syncthreads();
   attender.write_shares((float *)shared);

@@ -5,7 +5,8 @@ enum { TILE_QUERIES = THREADS / 32 * WARP_QUERIES };
 
 INLINE void load_slice(float (*to)[36], int count, const Element *from, Index stride, Index rows, Index columns) {
   const int lane = threadIdx.x % 32;
-  UNROLL for (int i = 0; i < count; i += THREADS / 32) {
+  UNROLL
+  for (int i = 0; i < count; i += THREADS / 32) {
     const int row = i + threadIdx.x / 32;
     to[row][lane] = load_if<1>(row < rows && lane < columns, from + (row * stride + lane)).get(0);
   }
@@ -17,7 +18,8 @@ KERNEL(1) {
   const Index query_tiles = ceil_over(QUERIES, TILE_QUERIES);
   const Head at = head_of_block(p, query_tiles * ceil_over(VALUE_SIZE, 32 * PIECES));
   const int lane = threadIdx.x % 32, mine = threadIdx.x / 32 * WARP_QUERIES;
-  const Index query0 = modulo(at.tile, query_tiles) * TILE_QUERIES, element0 = over(at.tile, query_tiles) * 32 * PIECES + lane;
+  const Index query0 = modulo(at.tile, query_tiles) * TILE_QUERIES,
+              element0 = over(at.tile, query_tiles) * 32 * PIECES + lane;
   float sums[WARP_QUERIES][PIECES] = {}, peaks[WARP_QUERIES], totals[WARP_QUERIES] = {};
   EACH(i, WARP_QUERIES) peaks[i] = -INFINITY;
   wait_for_inputs(p);
@@ -26,7 +28,8 @@ KERNEL(1) {
     float scores[WARP_QUERIES] = {};
     for (Index first = 0; first < KEY_SIZE; first += 32) {
       __syncthreads();
-      load_slice(queries, TILE_QUERIES, OF_HEAD(Q, at) + (query0 * Q_PITCH_2 + first), Q_PITCH_2, QUERIES - query0, KEY_SIZE - first);
+      load_slice(queries, TILE_QUERIES, OF_HEAD(Q, at) + (query0 * Q_PITCH_2 + first), Q_PITCH_2, QUERIES - query0,
+                 KEY_SIZE - first);
       load_slice(keys, 32, OF_HEAD(K, at) + (key0 * K_PITCH_2 + first), K_PITCH_2, KEYS - key0, KEY_SIZE - first);
       __syncthreads();
       EACH(k, 8) {
@@ -42,7 +45,8 @@ KERNEL(1) {
       float score = scores[i] * SCALE;
 #ifdef BIAS
       const Index query = least<Index>(query0 + mine + i, QUERIES - 1);
-      score += load_if<1>(key0 + lane < KEYS, OF_HEAD(BIAS, at) + (query * BIAS_PITCH_2 + (key0 + lane) * BIAS_PITCH_3)).get(0);
+      score += load_if<1>(key0 + lane < KEYS, OF_HEAD(BIAS, at) + (query * BIAS_PITCH_2 + (key0 + lane) * BIAS_PITCH_3))
+                   .get(0);
 #endif
       if (key0 + lane >= KEYS) score = -INFINITY;
       float peak = fmaxf(peaks[i], score);
@@ -54,11 +58,14 @@ KERNEL(1) {
       weights[mine + i][lane] = weight;
     }
     __syncwarp();
-    EACH(key, 32) EACH(e, PIECES) {
-      const Index element = element0 + 32 * e;
-      const float value = load_if<1>(key0 + key < KEYS && element < VALUE_SIZE, OF_HEAD(V, at) + ((key0 + key) * V_PITCH_2 + element)).get(0);
-      EACH(i, WARP_QUERIES) sums[i][e] = fmaf(weights[mine + i][key], value, sums[i][e]);
-    }
+    EACH(key, 32)
+      EACH(e, PIECES) {
+        const Index element = element0 + 32 * e;
+        const float value =
+            load_if<1>(key0 + key < KEYS && element < VALUE_SIZE, OF_HEAD(V, at) + ((key0 + key) * V_PITCH_2 + element))
+                .get(0);
+        EACH(i, WARP_QUERIES) sums[i][e] = fmaf(weights[mine + i][key], value, sums[i][e]);
+      }
   }
 
   EACH(i, WARP_QUERIES) {

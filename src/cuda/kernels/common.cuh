@@ -22,7 +22,7 @@ struct Preamble {
   u64 *stamp;
   const char *upcoming;
   u32 upcoming_size, upcoming_share;
-  int backwards, releases_early, x;
+  int backwards, releases_early;
 };
 struct Fault {
   int *flag;
@@ -31,7 +31,9 @@ struct Fault {
 
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
-#define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
+#define EACH(i, count) \
+  UNROLL               \
+  for (int i = 0; i < (count); i++)
 #define INFINITY __int_as_float(0x7f800000)
 #define NAN __int_as_float(0x7fffffff)
 #define KERNEL(resident) \
@@ -87,15 +89,15 @@ INLINE u32 narrow_pair(bf16 *, float low, float high) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
-#define INSTRUCTION_1(name, instruction)              \
-  INLINE float name(float a) {                        \
-    asm(instruction " %0, %1;" : "=f"(a) : "f"(a));   \
-    return a;                                         \
+#define INSTRUCTION_1(name, instruction)            \
+  INLINE float name(float a) {                      \
+    asm(instruction " %0, %1;" : "=f"(a) : "f"(a)); \
+    return a;                                       \
   }
-#define INSTRUCTION_2(name, instruction)                          \
-  INLINE float name(float a, float b) {                           \
-    asm(instruction " %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b));   \
-    return a;                                                     \
+#define INSTRUCTION_2(name, instruction)                        \
+  INLINE float name(float a, float b) {                         \
+    asm(instruction " %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b)); \
+    return a;                                                   \
   }
 INSTRUCTION_1(fast_exp2, "ex2.approx.ftz.f32")
 INSTRUCTION_1(fast_reciprocal, "rcp.approx.ftz.f32")
@@ -184,7 +186,7 @@ template <>
 constexpr bool is_half<bf16> = true;
 
 // N neighbouring elements that move as one.
-template <class T, int N, bool PAIRED = is_half<T> && N % 2 == 0>
+template <class T, int N, bool PAIRED = is_half<T> &&N % 2 == 0>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   T elements[N];
   INLINE auto get(int j) const { return widen(elements[j]); }

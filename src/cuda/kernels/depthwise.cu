@@ -23,9 +23,11 @@ KERNEL(1) {
   };
 
   Pack<Element, LANES> weights[TAPS_H][TAPS_W];
-  EACH(i, TAPS_H) EACH(k, TAPS_W) weights[i][k] = load<LANES>((const Element *)WEIGHTS + (i * TAPS_W + k) * CHANNELS + channel);
+  EACH(i, TAPS_H)
+    EACH(k, TAPS_W) weights[i][k] = load<LANES>((const Element *)WEIGHTS + (i * TAPS_W + k) * CHANNELS + channel);
   Epilogue stages[PATCH_H][PATCH_W];
-  EACH(y, PATCH_H) EACH(x, PATCH_W) stages[y][x].fetch_constants(p, row_of(y, x), channel);
+  EACH(y, PATCH_H)
+    EACH(x, PATCH_W) stages[y][x].fetch_constants(p, row_of(y, x), channel);
   const Index top = h0 * STRIDE_H - BEFORE_H, left = w0 * STRIDE_W - BEFORE_W;
   const Element *corner = X + (n * PITCH_N + top * PITCH_H + left * PITCH_W + channel);
   wait_for_inputs(p);
@@ -40,11 +42,16 @@ KERNEL(1) {
     }
     EACH(y, PATCH_H) {
       const int i = tap_between(row, y, STRIDE_H, DILATION_H, TAPS_H);
-      if (i >= 0) EACH(k, TAPS_W) EACH(x, PATCH_W) EACH(j, LANES)
-        sums[y][x][j] = fmaf(inputs[x * STRIDE_W + k * DILATION_W].get(j), weights[i][k].get(j), sums[y][x][j]);
+      if (i >= 0)
+        EACH(k, TAPS_W)
+          EACH(x, PATCH_W)
+            EACH(j, LANES)
+              sums[y][x][j] = fmaf(inputs[x * STRIDE_W + k * DILATION_W].get(j), weights[i][k].get(j), sums[y][x][j]);
     }
   }
-  EACH(y, PATCH_H) EACH(x, PATCH_W) stages[y][x].fetch(p, row_of(y, x), channel);
-  EACH(y, PATCH_H) EACH(x, PATCH_W)
-    stages[y][x].finish(p, row_of(y, x), channel, sums[y][x], live && h0 + y < OUTPUT_H && w0 + x < OUTPUT_W);
+  EACH(y, PATCH_H)
+    EACH(x, PATCH_W) stages[y][x].fetch(p, row_of(y, x), channel);
+  EACH(y, PATCH_H)
+    EACH(x, PATCH_W)
+      stages[y][x].finish(p, row_of(y, x), channel, sums[y][x], live && h0 + y < OUTPUT_H && w0 + x < OUTPUT_W);
 }

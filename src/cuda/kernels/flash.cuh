@@ -35,11 +35,13 @@ struct Attender {
     u32 weights[WARP_KEYS / 4];
     score(queries, keys + set * WARP_KEYS * KEY_PITCH, scores);
     softmax.weigh(scores, KEYS % WARP_KEYS ? left : WARP_KEYS, ONE_STEP, sums, weights);
-    EACH(n, WARP_KEYS / 16) EACH(e, VALUE_STEPS) {
-      u32 b[4];
-      load_matrices_transposed(b, values + (set * WARP_KEYS + 16 * n + lane % 16) * VALUE_PITCH + e * 32 + lane / 16 * 16);
-      EACH(k, 2) multiply((Element *)0, sums + 8 * e + 4 * k, weights + 4 * n, b + 2 * k);
-    }
+    EACH(n, WARP_KEYS / 16)
+      EACH(e, VALUE_STEPS) {
+        u32 b[4];
+        load_matrices_transposed(
+            b, values + (set * WARP_KEYS + 16 * n + lane % 16) * VALUE_PITCH + e * 32 + lane / 16 * 16);
+        EACH(k, 2) multiply((Element *)0, sums + 8 * e + 4 * k, weights + 4 * n, b + 2 * k);
+      }
   }
 
   // A share is one set's sums for one query, then its peak and its total.

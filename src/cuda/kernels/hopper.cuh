@@ -7,14 +7,18 @@ INLINE void barrier_init(u64 *barrier, u32 count) {
 }
 INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 INLINE void barrier_expect(u64 *barrier, u32 bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+               : "memory");
 }
 INLINE void barrier_arrive(u64 *barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 INLINE void barrier_wait(u64 *barrier, u32 parity) {
-  asm volatile("{.reg .pred done; WAIT: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra WAIT;}"
-               ::"r"(shared_address(barrier)), "r"(parity) : "memory");
+  asm volatile(
+      "{.reg .pred done; WAIT: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra WAIT;}" ::"r"(
+          shared_address(barrier)),
+      "r"(parity)
+      : "memory");
 }
 // True in one thread of the warp. The compiler then knows that bulk copies need no loop over the others.
 INLINE bool is_elected() {
@@ -39,22 +43,28 @@ INLINE void barrier_arrive_in(int block, u64 *barrier) {
 template <int WORDS>
 INLINE void send(int block, void *to, const u32 *words, u64 *barrier) {
   if constexpr (WORDS == 2)
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%2, %3}, [%1];"
-                 ::"r"(address_in(block, to)), "r"(address_in(block, barrier)), "r"(words[0]), "r"(words[1]) : "memory");
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%2, %3}, [%1];" ::"r"(
+                     address_in(block, to)),
+                 "r"(address_in(block, barrier)), "r"(words[0]), "r"(words[1])
+                 : "memory");
   else
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
-                 ::"r"(address_in(block, to)), "r"(address_in(block, barrier)), "r"(words[0]), "r"(words[1]),
-                 "r"(words[2]), "r"(words[3]) : "memory");
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
+            address_in(block, to)),
+        "r"(address_in(block, barrier)), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+        : "memory");
 }
 
 // With BLOCKS above 1, these copy to the same place in each of the cluster's first blocks.
-#define BULK_COPY(form, operands, ...)                                                                             \
-  if constexpr (BLOCKS == 1)                                                                                       \
+#define BULK_COPY(form, operands, ...)                                                                                \
+  if constexpr (BLOCKS == 1)                                                                                          \
     asm volatile("cp.async.bulk" form " [%0], " operands ";" ::"r"(shared_address(to)), "r"(shared_address(barrier)), \
-                 "h"((u16)0), __VA_ARGS__ : "memory");                                                             \
-  else                                                                                                             \
-    asm volatile("cp.async.bulk" form ".multicast::cluster [%0], " operands ", %2;" ::"r"(shared_address(to)),      \
-                 "r"(shared_address(barrier)), "h"((u16)((1 << BLOCKS) - 1)), __VA_ARGS__ : "memory")
+                 "h"((u16)0), __VA_ARGS__                                                                             \
+                 : "memory");                                                                                         \
+  else                                                                                                                \
+    asm volatile("cp.async.bulk" form ".multicast::cluster [%0], " operands ", %2;" ::"r"(shared_address(to)),        \
+                 "r"(shared_address(barrier)), "h"((u16)((1 << BLOCKS) - 1)), __VA_ARGS__                             \
+                 : "memory")
 template <int BLOCKS>
 INLINE void copy_bytes(char *to, const char *from, u32 bytes, u64 *barrier) {
   BULK_COPY(".shared::cluster.global.mbarrier::complete_tx::bytes", "[%3], %4, [%1]", "l"(from), "r"(bytes));
@@ -107,6 +117,6 @@ INLINE u64 describe_block(const char *block) {
   return (shared_address(block) & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
 }
 
-#define CLUSTER_KERNEL(resident, blocks)                                                          \
+#define CLUSTER_KERNEL(resident, blocks)                                                         \
   extern "C" __global__ void __launch_bounds__(THREADS, resident) __cluster_dims__(blocks, 1, 1) \
       run(const __grid_constant__ Args p)

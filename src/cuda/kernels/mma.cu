@@ -116,30 +116,38 @@ INLINE void multiply_block(Sums &sums, char *block, int row, int column) {
 #if TENSOR_CORES
   EACH(half, USED_CHUNKS / 4) {
     u32 a[ROW_BLOCKS][2][4], b[4];
-    EACH(i, ROW_BLOCKS) EACH(k, 2) {
-      load_matrices(a[i][k], chunk_at(block, row + 16 * i + lane % 16, 4 * half + 2 * k + lane / 16));
-      if (CHUNK == 4) EACH(j, 4) a[i][k][j] = round_to_tf32(a[i][k][j]);
-    }
+    EACH(i, ROW_BLOCKS)
+      EACH(k, 2) {
+        load_matrices(a[i][k], chunk_at(block, row + 16 * i + lane % 16, 4 * half + 2 * k + lane / 16));
+        if (CHUNK == 4)
+          EACH(j, 4) a[i][k][j] = round_to_tf32(a[i][k][j]);
+      }
     EACH(n, WIDTH / 8) {
       load_matrices(b, chunk_at(block, column + 8 * n + lane % 8, 4 * half + lane / 8));
 #ifndef WEIGHTS
-      if (CHUNK == 4) EACH(j, 4) b[j] = round_to_tf32(b[j]);
+      if (CHUNK == 4)
+        EACH(j, 4) b[j] = round_to_tf32(b[j]);
 #endif
-      EACH(k, 2) EACH(i, ROW_BLOCKS) multiply((Element *)0, sums[i] + 4 * n, a[i][k], b + 2 * k);
+      EACH(k, 2)
+        EACH(i, ROW_BLOCKS) multiply((Element *)0, sums[i] + 4 * n, a[i][k], b + 2 * k);
     }
   }
 #else
 #pragma unroll 2
   for (int chunk = 0; chunk < USED_CHUNKS; chunk++) {
     Pack<float, 4> a[ROW_BLOCKS][2];
-    EACH(i, ROW_BLOCKS) EACH(h, 2) a[i][h] = load<4>((float *)chunk_at(block, row + 16 * i + 8 * h + lane / 4, chunk));
-    EACH(n, WIDTH / 8) EACH(e, 2) {
-      const Pack<float, 4> b = load<4>((float *)chunk_at(block, column + 8 * n + lane % 4 * 2 + e, chunk));
-      EACH(k, 4) EACH(i, ROW_BLOCKS) EACH(h, 2) {
-        float &sum = sums[i][4 * n + 2 * h + e];
-        sum = fmaf(a[i][h].get(k), b.get(k), sum);
+    EACH(i, ROW_BLOCKS)
+      EACH(h, 2) a[i][h] = load<4>((float *)chunk_at(block, row + 16 * i + 8 * h + lane / 4, chunk));
+    EACH(n, WIDTH / 8)
+      EACH(e, 2) {
+        const Pack<float, 4> b = load<4>((float *)chunk_at(block, column + 8 * n + lane % 4 * 2 + e, chunk));
+        EACH(k, 4)
+          EACH(i, ROW_BLOCKS)
+            EACH(h, 2) {
+              float &sum = sums[i][4 * n + 2 * h + e];
+              sum = fmaf(a[i][h].get(k), b.get(k), sum);
+            }
       }
-    }
   }
 #endif
 }
@@ -159,7 +167,8 @@ KERNEL(RESIDENT) {
 #ifndef WEIGHTS
   wait_for_inputs(p);
 #endif
-  EACH(step, STAGES - 1) if (step < steps) load_columns(p, stage(step), step, batch, column0);
+  EACH(step, STAGES - 1)
+    if (step < steps) load_columns(p, stage(step), step, batch, column0);
   finisher.begin_constants(p);
 #ifdef WEIGHTS
   wait_for_inputs(p);

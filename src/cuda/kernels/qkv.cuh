@@ -8,12 +8,14 @@ INLINE char *row_at(int role, int row) { return stage_at(STAGES) + ((role - KEY)
 
 // Word i of lane j in each four lanes becomes word j of lane i.
 INLINE void transpose_quad(u32 *words) {
-  EACH(k, 2) EACH(i, 4) if (!(i >> k & 1)) {
-    const bool upper = threadIdx.x >> k & 1;
-    const u32 other = __shfl_xor_sync(~0u, upper ? words[i] : words[i + (1 << k)], 1 << k);
-    words[i] = upper ? other : words[i];
-    words[i + (1 << k)] = upper ? words[i + (1 << k)] : other;
-  }
+  EACH(k, 2)
+    EACH(i, 4)
+      if (!(i >> k & 1)) {
+        const bool upper = threadIdx.x >> k & 1;
+        const u32 other = __shfl_xor_sync(~0u, upper ? words[i] : words[i + (1 << k)], 1 << k);
+        words[i] = upper ? other : words[i];
+        words[i + (1 << k)] = upper ? words[i + (1 << k)] : other;
+      }
 }
 
 INLINE void share_row(const Args &p, int role, int token, int chunk, Pack<Element, 8> pack) {
@@ -21,8 +23,10 @@ INLINE void share_row(const Args &p, int role, int token, int chunk, Pack<Elemen
   // Later rows belong to the next sequence, whose NaN would survive a weight of 0.
   if (token >= KEYS) pack = {};
   char *to = row_at(role, token) + (chunk ^ token % 8) * 16;
-  if (SPREAD == 1) *(Pack<Element, 8> *)to = pack;
-  else EACH(slice, SLICES) send<4>(slice * SPREAD, to, pack.pairs, exchanged());
+  if (SPREAD == 1)
+    *(Pack<Element, 8> *)to = pack;
+  else
+    EACH(slice, SLICES) send<4>(slice * SPREAD, to, pack.pairs, exchanged());
 }
 
 INLINE void distribute(const Args &p, const Work &work, int token0, const Sums &sums, Finisher<64> &finisher,
@@ -62,7 +66,8 @@ INLINE void store_row(T *to, const float *values, bool live) {
 }
 
 template <int COUNT>
-INLINE void attend_chunk(const Args &p, int chunk, u32 *queries, Softmax<CHUNK_KEYS> &softmax, float (&sums)[VALUE_SIZE / 2]) {
+INLINE void attend_chunk(const Args &p, int chunk, u32 *queries, Softmax<CHUNK_KEYS> &softmax,
+                         float (&sums)[VALUE_SIZE / 2]) {
   const u64 keys = describe_block(row_at(KEY, chunk * CHUNK_KEYS));
   const u64 values = describe_block(row_at(VALUE, chunk * CHUNK_KEYS));
   float scores[COUNT / 2];
@@ -71,8 +76,10 @@ INLINE void attend_chunk(const Args &p, int chunk, u32 *queries, Softmax<CHUNK_K
   EACH(i, COUNT / 2) pin(scores[i] = 0);
   begin_products();
   EACH(step, KEY_SIZE / 16) {
-    if constexpr (COUNT == CHUNK_KEYS) SCORE(scores, (queries + 4 * step), keys + 2 * step);
-    else SCORE_LAST(scores, (queries + 4 * step), keys + 2 * step);
+    if constexpr (COUNT == CHUNK_KEYS)
+      SCORE(scores, (queries + 4 * step), keys + 2 * step);
+    else
+      SCORE_LAST(scores, (queries + 4 * step), keys + 2 * step);
   }
   commit_products();
   wait_for_products<0>();
@@ -110,7 +117,8 @@ INLINE void consume(const Args &p, const Work &work, int group) {
   if (PERSISTENT) wait_for_inputs(p);
   for (int turn = 0; work.has(turn); turn++) {
     const Head at = {least<Index>(work.row_tile(turn), ROW_TILES - 1), over(work.column(turn), 3 * KEY_SIZE)};
-    Finisher<64> finisher(0, work.row(p, turn) + warp_row(group), at.head * KEY_SIZE + (SPREAD > 1 ? ROLE_COLUMN(role) : 0));
+    Finisher<64> finisher(0, work.row(p, turn) + warp_row(group),
+                          at.head * KEY_SIZE + (SPREAD > 1 ? ROLE_COLUMN(role) : 0));
     Softmax<CHUNK_KEYS> softmaxes[ROW_BLOCKS];
     finisher.begin_constants(p);
     if (!PERSISTENT) wait_for_inputs(p);
@@ -122,8 +130,9 @@ INLINE void consume(const Args &p, const Work &work, int group) {
     Queries queries;
     if (turn) named_sync(1, TEAM_THREADS);
     distribute(p, work, token0, sums, finisher, queries);
+    if (SPREAD > 1 && role == QUERY) barrier_wait(exchanged(), 0);
+    report_arrivals();
     if (role != QUERY) return;
-    if (SPREAD > 1) barrier_wait(exchanged(), 0);
     publish_shared();
     if (SPREAD == 1) named_sync(1, TEAM_THREADS);
     EACH(block, ROW_BLOCKS)

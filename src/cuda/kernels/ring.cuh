@@ -34,15 +34,18 @@ struct Ring {
 // The tiles and the blocks of the depth that fall to this block of threads.
 struct Work {
   const int rank = blockIdx.x % CLUSTER;
-  const int first_block = SPLIT > 1 ? rank * BLOCKS / SPLIT : 0;
+  const int first_block = SPLIT > 1 ? rank *BLOCKS / SPLIT : 0;
   const int blocks = BLOCKS % SPLIT ? (rank + 1) * BLOCKS / SPLIT - first_block : BLOCKS / SPLIT;
   static constexpr int ACROSS = (COLUMNS + TILE_N - 1) / TILE_N / ABREAST;
-  const int units;
+  const int units, turns;
   const bool backwards;
 
-  INLINE Work(const Args &p) : units(ceil_over(ROW_TILES, SHARE_WEIGHTS) * ACROSS), backwards(p.preamble.backwards) {}
+  INLINE Work(const Args &p)
+      : units(ceil_over(ROW_TILES, SHARE_WEIGHTS) * ACROSS),
+        turns(PERSISTENT ? ceil_over(units - position(0), gridDim.x / CLUSTER) : 1),
+        backwards(p.preamble.backwards) {}
   INLINE int position(int turn) const { return blockIdx.x / CLUSTER + turn * (gridDim.x / CLUSTER); }
-  INLINE bool has(int turn) const { return PERSISTENT ? position(turn) < units : turn == 0; }
+  INLINE bool has(int turn) const { return turn < turns; }
   INLINE int unit(int turn) const { return backwards ? units - 1 - position(turn) : position(turn); }
   INLINE int slice() const { return rank / SPREAD % SLICES; }
   INLINE Index row_tile(int turn) const { return over(unit(turn), ACROSS) * SHARE_WEIGHTS + rank % SHARE_WEIGHTS; }
@@ -91,7 +94,8 @@ struct RowLoader {
 INLINE void open_ring(const Args &p) {
   prefetch_map(&IMAGE);
   EACH(stage, STAGES) barrier_init(filled(stage), 1);
-  if (REFILLS) EACH(stage, STAGES) barrier_init(emptied(stage), 4 * GROUPS * SHARE);
+  if (REFILLS)
+    EACH(stage, STAGES) barrier_init(emptied(stage), 4 * GROUPS * SHARE);
   if (EXCHANGED_BYTES) {
     barrier_init(exchanged(), 1);
     barrier_expect(exchanged(), EXCHANGED_BYTES);
@@ -101,7 +105,7 @@ INLINE void open_ring(const Args &p) {
 
 INLINE void feed(const Args &p, const Work &work) {
   const int early = least<int>(EARLY_STAGES, work.blocks);
-  if (p.preamble.x & 128) wait_for_previous();
+
 #pragma unroll 1
   for (int block = 0; block < early; block++) load_weights(work, work.weights(p, 0, block), block);
   const RowLoader first_rows(p, work, 0);
@@ -126,10 +130,19 @@ INLINE void feed(const Args &p, const Work &work) {
 
 // ---- Multiplying
 
-INLINE void release_stage(int stage) {
+// Only a stage that will be filled again is released. Nothing would wait for any other arrival, so its block could
+// exit first, which is a fault.
+INLINE void release_stage(const Work &work, int turn, int block, int stage) {
   const int lane = threadIdx.x % 32;
+  if (turn * work.blocks + block + STAGES >= work.turns * work.blocks) return;
   if (SHARE == 1 && lane == 0) barrier_arrive(emptied(stage));
   if (SHARE > 1 && lane < SHARE) barrier_arrive_in(lane, emptied(stage));
+}
+
+// A block also outlasts what it has sent: each warp reports when it has all that it needs, and waits for the cluster
+// before it exits. Multiplying warps that take one tile report early, so that the wait costs nothing.
+INLINE void report_arrivals() {
+  if (CLUSTER > 1 && !PERSISTENT) cluster_arrive();
 }
 
 // Calls `meanwhile(i)` while block i is multiplied, for the first OVERLAPPED blocks.
@@ -139,17 +152,19 @@ INLINE void multiply_tile(const Work &work, int turn, int group, Sums &sums, Mea
   if (TEAMS > 1 && turn > 0) named_sync(1 + turn % 2, 2 * TEAM_THREADS);
   Ring ring(turn * work.blocks);
   int previous = 0;
-  EACH(i, ROW_BLOCKS) EACH(j, WIDTH / 2) pin(sums[i][j] = 0);
+  EACH(i, ROW_BLOCKS)
+    EACH(j, WIDTH / 2) pin(sums[i][j] = 0);
   const auto multiply_block = [&](int block) {
     const u64 rows = describe_block(stage_at(ring.stage) + group * ROW_BLOCKS * 64 * 128);
     const u64 weights = describe_block(stage_at(ring.stage) + ROWS_BYTES);
     barrier_wait(filled(ring.stage), ring.parity);
     begin_products();
-    EACH(step, STEPS) EACH(i, ROW_BLOCKS) WGMMA(sums[i], rows + 512 * i + 2 * step, weights + 2 * step);
+    EACH(step, STEPS)
+      EACH(i, ROW_BLOCKS) WGMMA(sums[i], rows + 512 * i + 2 * step, weights + 2 * step);
     commit_products();
     if (REFILLS) {
       wait_for_products<1>();
-      if (block) release_stage(previous);
+      if (block) release_stage(work, turn, block - 1, previous);
       previous = ring.stage;
     }
     ring.advance();
@@ -159,8 +174,9 @@ INLINE void multiply_tile(const Work &work, int turn, int group, Sums &sums, Mea
   for (int block = OVERLAPPED; block < work.blocks; block++) multiply_block(block);
   if (TEAMS > 1 && work.has(turn + 1)) named_arrive(2 - turn % 2, 2 * TEAM_THREADS);
   wait_for_products<0>();
-  if (REFILLS) release_stage(previous);
-  EACH(i, ROW_BLOCKS) EACH(j, WIDTH / 2) pin(sums[i][j]);
+  if (PERSISTENT) release_stage(work, turn, work.blocks - 1, previous);
+  EACH(i, ROW_BLOCKS)
+    EACH(j, WIDTH / 2) pin(sums[i][j]);
 }
 
 INLINE void multiply_tile(const Work &work, int turn, int group, Sums &sums) {

@@ -14,7 +14,8 @@ KERNEL(1) {
     const bool inside = first + member < LENGTH;
     const Index at = start + (first + member) * INNER;
     Wide value = inside ? (Wide)widen(X[at]) : IDENTITY;
-    UNROLL for (int distance = 1; distance < TEAM; distance *= 2) {
+    UNROLL
+    for (int distance = 1; distance < TEAM; distance *= 2) {
       const Wide earlier = __shfl_up_sync(~0u, value, distance);
       if (member >= distance) value = combine(earlier, value);
     }

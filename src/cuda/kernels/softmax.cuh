@@ -41,7 +41,8 @@ struct Softmax {
     const int lane = threadIdx.x % 32;
     EACH(h, 2) {
       const float *row = OF_HEAD(BIAS, at) + least<Index>(query0 + lane / 4 + 8 * h, QUERIES - 1) * BIAS_PITCH_2;
-      EACH(n, MOST / 8) UNROLL for (int j = 0; j < 2; j += BIAS_LANES) {
+      EACH(n, MOST / 8) UNROLL
+      for (int j = 0; j < 2; j += BIAS_LANES) {
         const Index key = key0 + 8 * n + lane % 4 * 2 + j;
         const auto pack = load_if<BIAS_LANES>(key < KEYS, row + key * BIAS_PITCH_3);
         EACH(k, BIAS_LANES) biases[4 * n + 2 * h + j + k] = pack.get(k);
@@ -55,32 +56,38 @@ struct Softmax {
   template <int SCORES, int SUMS>
   INLINE void weigh(float (&scores)[SCORES], Index left, bool first, float (&sums)[SUMS], u32 *weights) {
     constexpr int COUNT = 2 * SCORES;
-    if (!FOLDS_SCALE) EACH(i, COUNT / 2) {
+    if (!FOLDS_SCALE)
+      EACH(i, COUNT / 2) {
 #ifdef BIAS
-      scores[i] = fmaf(scores[i], SCALE, biases[i]);
+        scores[i] = fmaf(scores[i], SCALE, biases[i]);
 #else
-      scores[i] *= SCALE;
+        scores[i] *= SCALE;
 #endif
-    }
-    if (left < COUNT) EACH(i, COUNT / 2) {
-      if (i / 4 * 8 + 8 > left && (int)(i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2) >= left) scores[i] = -INFINITY;
-    }
+      }
+    if (left < COUNT)
+      EACH(i, COUNT / 2) {
+        if (i / 4 * 8 + 8 > left && (int)(i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2) >= left) scores[i] = -INFINITY;
+      }
     EACH(h, 2) {
       // Two chains for each row keep a lone warp busy.
       float tops[2] = {-INFINITY, -INFINITY}, parts[2] = {};
-      EACH(n, COUNT / 8) EACH(j, 2) tops[j] = fmaxf(tops[j], scores[4 * n + 2 * h + j]);
+      EACH(n, COUNT / 8)
+        EACH(j, 2) tops[j] = fmaxf(tops[j], scores[4 * n + 2 * h + j]);
       float peak = fmaxf(tops[0], tops[1]);
       EACH(k, 2) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 1 << k));
       peak = fmaxf(peaks[h], FOLDS_SCALE ? peak * (SCALE * LOG2_E) : peak);
-      EACH(n, COUNT / 8) EACH(j, 2) {
-        float &score = scores[4 * n + 2 * h + j];
-        score = FOLDS_SCALE ? fast_exp2(fmaf(score, SCALE * LOG2_E, -finite_peak(peak))) : weight(score, peak);
-        parts[j] += score;
-      }
+      EACH(n, COUNT / 8)
+        EACH(j, 2) {
+          float &score = scores[4 * n + 2 * h + j];
+          score = FOLDS_SCALE ? fast_exp2(fmaf(score, SCALE * LOG2_E, -finite_peak(peak))) : weight(score, peak);
+          parts[j] += score;
+        }
       const float kept = weight(peaks[h], peak);
       totals[h] = first ? parts[0] + parts[1] : fmaf(totals[h], kept, parts[0] + parts[1]);
       peaks[h] = peak;
-      if (!first) EACH(e, SUMS / 4) EACH(j, 2) sums[4 * e + 2 * h + j] *= kept;
+      if (!first)
+        EACH(e, SUMS / 4)
+          EACH(j, 2) sums[4 * e + 2 * h + j] *= kept;
     }
     EACH(i, COUNT / 4) weights[i] = narrow_pair((Element *)0, scores[2 * i], scores[2 * i + 1]);
   }

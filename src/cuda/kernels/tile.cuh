@@ -8,7 +8,7 @@ INLINE void take_part(const Sums &sums, int part, float *values) {
 }
 
 #ifndef RUN_COLUMN
-#define RUN_COLUMN(run) ((run) * 4 * RUN)
+#define RUN_COLUMN(run) ((run)*4 * RUN)
 #endif
 
 // Finishes PARTS parts from `first` on. It fetches operands AHEAD parts early, and constants CONSTANTS_AHEAD.
@@ -39,33 +39,40 @@ struct Finisher {
 #define AT_PART(index, step) \
   visit(p, index, [&](Epilogue &stage, Index row, Index column, int, bool) { stage.step(p, row, column); })
 
-  INLINE void begin_constants(const Args &p) { EACH(index, CONSTANTS_AHEAD) AT_PART(index, fetch_constants); }
+  INLINE void begin_constants(const Args &p) {
+    EACH(index, CONSTANTS_AHEAD) AT_PART(index, fetch_constants);
+  }
 
   // Only after the previous kernel. With a lower count, fetch_pair must do the rest.
   INLINE void begin(const Args &p, int count = AHEAD) {
     EACH(index, count) AT_PART(index, fetch);
-    UNROLL for (int index = CONSTANTS_AHEAD; index < PARTS; index += RUN_PARTS) AT_PART(index, prefetch_constants);
+    UNROLL
+    for (int index = CONSTANTS_AHEAD; index < PARTS; index += RUN_PARTS) AT_PART(index, prefetch_constants);
   }
 
-  INLINE void fetch_pair(const Args &p, int pair) { EACH(i, 2) AT_PART(2 * pair + i, fetch); }
+  INLINE void fetch_pair(const Args &p, int pair) {
+    EACH(i, 2) AT_PART(2 * pair + i, fetch);
+  }
 
   // Fetches into the registers that finishing a part has freed.
   INLINE void advance(const Args &p, int index) {
     if (CONSTANTS_AHEAD < PARTS && (index + 1) % RUN_PARTS == 0)
       EACH(i, RUN_PARTS) AT_PART(index - i + CONSTANTS_AHEAD, fetch_constants);
-    if (AHEAD < PARTS && index % 2) EACH(i, 2) AT_PART(index - i + AHEAD, fetch);
+    if (AHEAD < PARTS && index % 2)
+      EACH(i, 2) AT_PART(index - i + AHEAD, fetch);
   }
 
   // `source(index, values)` gives the sums of a part.
   template <int COUNT = PARTS, class Source>
   INLINE void finish(const Args &p, Source source, int from = 0) {
-    EACH(i, COUNT) if (from + i < PARTS) {
-      float values[RUN];
-      source(from + i, values);
-      visit(p, from + i, [&](auto &stage, Index row, Index column, int piece, bool live) {
-        stage.finish(p, row, column, values + piece * LANES, live);
-      });
-      advance(p, from + i);
-    }
+    EACH(i, COUNT)
+      if (from + i < PARTS) {
+        float values[RUN];
+        source(from + i, values);
+        visit(p, from + i, [&](auto &stage, Index row, Index column, int piece, bool live) {
+          stage.finish(p, row, column, values + piece * LANES, live);
+        });
+        advance(p, from + i);
+      }
   }
 };

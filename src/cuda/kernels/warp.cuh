@@ -9,8 +9,10 @@ INLINE u32 shared_address(const void *pointer) { return (u32)__cvta_generic_to_s
 template <bool REUSED = false>
 INLINE void copy_async(char *to, const void *from, int bytes) {
   const u32 address = shared_address(to);
-  if (REUSED) asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes) : "memory");
-  else asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes) : "memory");
+  if (REUSED)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes) : "memory");
+  else
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes) : "memory");
 }
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING>
@@ -21,19 +23,23 @@ INLINE void wait_for_copies() {
 // Four matrices of 8 rows by 16 bytes. Lane i gives the address of row i % 8 of matrix i / 8.
 INLINE void load_matrices(u32 *to, const char *row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)) : "memory");
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(shared_address(row))
+               : "memory");
 }
 INLINE void load_matrices_transposed(u32 *to, const char *row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)) : "memory");
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(shared_address(row))
+               : "memory");
 }
 
 // Adds 16 rows by 32 bytes times 8 columns by 32 bytes.
-#define MULTIPLY(type, shape)                                                                                   \
-  INLINE void multiply(type *, float *sums, const u32 *a, const u32 *b) {                                       \
-    asm("mma.sync.aligned." shape " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"            \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                            \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));                                    \
+#define MULTIPLY(type, shape)                                                                        \
+  INLINE void multiply(type *, float *sums, const u32 *a, const u32 *b) {                            \
+    asm("mma.sync.aligned." shape " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                 \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));                         \
   }
 MULTIPLY(f16, "m16n8k16.row.col.f32.f16.f16.f32")
 MULTIPLY(bf16, "m16n8k16.row.col.f32.bf16.bf16.f32")
@@ -54,7 +60,8 @@ INLINE void copy_chunk(char *to, const T *base, Index offset, Index stride, Inde
     copy_async<REUSED>(to, base + (count > 0 ? offset : 0), count > 0 ? least<Index>(count, CHUNK) * sizeof(T) : 0);
   } else {
     Pack<T, CHUNK, false> chunk = {};
-    EACH(j, CHUNK) if (j < count) chunk.elements[j] = base[offset + j * stride];
+    EACH(j, CHUNK)
+      if (j < count) chunk.elements[j] = base[offset + j * stride];
     *(Pack<T, CHUNK, false> *)to = chunk;
   }
 }

@@ -13,7 +13,8 @@ INLINE void consume(const Args &p, const Work &work, int group) {
     Finisher<64> finisher(0, work.row(p, turn) + warp_row(group), work.column(turn));
     finisher.begin_constants(p);
     finisher.begin(p);
-    EACH(i, ROW_BLOCKS) EACH(j, WIDTH / 2) held[i][j] = copy_of(sums[i][j]);
+    EACH(i, ROW_BLOCKS)
+      EACH(j, WIDTH / 2) held[i][j] = copy_of(sums[i][j]);
     const auto source = [&](int part, float *values) { take_part(held, part, values); };
     if (!work.has(turn + 1)) return finisher.finish(p, source);
     multiply_tile<(PARTS + SHARE - 1) / SHARE>(work, turn + 1, group, sums,
@@ -32,12 +33,15 @@ INLINE void finish_split(const Args &p, const Work &work, const Sums &sums, Fini
     u32 words[RUN];
     take_part(sums, part, values);
     EACH(j, RUN) words[j] = __float_as_uint(values[j]);
-    UNROLL for (int j = 0; j < RUN; j += WORDS)
+    UNROLL
+    for (int j = 0; j < RUN; j += WORDS)
       send<WORDS>(part / PARTS, place(work.rank, part % PARTS, j), words + j, exchanged());
   }
   barrier_wait(exchanged(), 0);
+  report_arrivals();
   finisher.finish(p, [&](int part, float *values) {
-    EACH(from, SPLIT) UNROLL for (int j = 0; j < RUN; j += WORDS) {
+    EACH(from, SPLIT) UNROLL
+    for (int j = 0; j < RUN; j += WORDS) {
       const Pack<float, WORDS> share = load<WORDS>(place(from, part, j));
       EACH(k, WORDS) values[j + k] = from ? values[j + k] + share.get(k) : share.get(k);
     }
@@ -55,9 +59,13 @@ INLINE void consume(const Args &p, const Work &work, int warpgroup) {
     constexpr int FETCHING_BLOCKS = AHEAD > 4 && AHEAD / 2 < BLOCKS / SPLIT ? (AHEAD + 1) / 2 : 0;
     finisher.begin(p, FETCHING_BLOCKS ? 0 : AHEAD);
     Sums sums;
-    multiply_tile<FETCHES ? FETCHING_BLOCKS : 0>(work, turn, group, sums, [&](int block) { finisher.fetch_pair(p, block); });
-    if constexpr (SPLIT > 1) finish_split(p, work, sums, finisher);
-    else finisher.finish(p, [&](int part, float *values) { take_part(sums, part, values); });
+    multiply_tile<FETCHES ? FETCHING_BLOCKS : 0>(work, turn, group, sums,
+                                                 [&](int block) { finisher.fetch_pair(p, block); });
+    if (SPLIT == 1) report_arrivals();
+    if constexpr (SPLIT > 1)
+      finish_split(p, work, sums, finisher);
+    else
+      finisher.finish(p, [&](int part, float *values) { take_part(sums, part, values); });
   }
 }
 #endif
@@ -87,9 +95,9 @@ KERNEL(RESIDENT) {
     if constexpr (REALLOCATES) take_registers<232>();
     consume(p, work, warpgroup);
   }
-  // A block must outlast all that is on its way to or from it.
-  if (CLUSTER > 1 && (REFILLS || !(p.preamble.x & 512))) {
+  if (CLUSTER > 1) {
     __syncwarp();
-    cluster_arrive(), cluster_wait();
+    if (PERSISTENT || warpgroup == TEAMS * GROUPS) cluster_arrive();
+    cluster_wait();
   }
 }
