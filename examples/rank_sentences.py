@@ -15,7 +15,7 @@ QUERY = "How can I make my neural network run faster?"
 SENTENCES = [
     "The cat slept on the warm windowsill all afternoon.",
     "Fusing layers and tuning kernels speeds up deep learning inference.",
-    "Simmer the tomatoes with garlic for twenty minutes.",
+    "The soup needs more garlic and a pinch of salt.",
     "Half precision lowers a model's latency on the GPU.",
     "The night train to Vienna leaves at nine.",
 ]

@@ -117,11 +117,13 @@ def test_inspect():
     assert "--shapes" in command("inspect", "model.onnx").stdout
 
 
-def test_bench(device):
+@pytest.mark.parametrize("batch", ["batch", None])
+def test_bench(batch, device):
     def bench(*flags):
         return command("bench", "m.engine", "--runs", 7, "--seconds", 0, "--device", device, *flags).stdout
 
-    command("build", "model.onnx", "-o", "m.engine", "--shapes", "x:1..3..8x4", "--device", device)
+    onnx.save(dense_model(batch), "model.onnx")
+    command("build", "model.onnx", "-o", "m.engine", "--shapes", "x:2..3..8x4", "--device", device)
     report = json.loads(bench("--json", "--layers"))
     assert (report["runs"], report["inputs"]) == (7, {"x": "float32[3, 4]"})
     assert 0 < report["latency_ms"]["min"] <= report["latency_ms"]["median"] <= report["latency_ms"]["max"]

@@ -19,7 +19,7 @@ typedef struct {
 // Of "1..8..32x3", which the library has checked, gives [8, 3].
 static void read_typical_shape(const char *sizes, burnish_tensor *tensor) {
   for (tensor->rank = 0; *sizes && tensor->rank < BURNISH_MAX_RANK; tensor->rank++) {
-    const char *end = sizes + strcspn(sizes, "xX"), *range = strstr(sizes, "..");
+    const char *end = sizes + strcspn(sizes, "x"), *range = strstr(sizes, "..");
     tensor->shape[tensor->rank] = strtoll(range && range < end ? range + 2 : sizes, NULL, 10);
     sizes = end + (*end != 0);
   }
@@ -27,13 +27,13 @@ static void read_typical_shape(const char *sizes, burnish_tensor *tensor) {
 
 // A varying size is that of an input which shares its symbol, else the first plan's typical one, else 1.
 static int64_t choose_size(const benchmark *b, const burnish_tensor *inputs, json_object *sizes, const char *symbol) {
-  for (int i = 0; symbol && i < burnish_engine_input_count(b->engine); i++) {
+  for (int i = 0; i < burnish_engine_input_count(b->engine); i++) {
     const burnish_port *port = burnish_engine_input(b->engine, i);
     for (int axis = 0; inputs[i].dtype && axis < BN_MIN(port->rank, inputs[i].rank); axis++) {
       if (port->symbols[axis] && !strcmp(port->symbols[axis], symbol)) return inputs[i].shape[axis];
     }
   }
-  json_object *range = symbol ? json_object_object_get(sizes, symbol) : NULL;
+  json_object *range = json_object_object_get(sizes, symbol);
   return range ? json_object_get_int64(json_object_array_get_idx(range, 1)) : 1;
 }
 
@@ -70,8 +70,8 @@ static burnish_tensor *make_inputs(const benchmark *b) {
     if (!inputs[i].dtype) {
       burnish_tensor made = {.dtype = port->dtype, .rank = port->rank};
       for (int axis = 0; axis < port->rank; axis++) {
-        made.shape[axis] =
-            port->shape[axis] >= 0 ? port->shape[axis] : choose_size(b, inputs, sizes, port->symbols[axis]);
+        const char *symbol = port->symbols[axis] ? port->symbols[axis] : bn_format(arena, "%s.%d", port->name, axis);
+        made.shape[axis] = port->shape[axis] >= 0 ? port->shape[axis] : choose_size(b, inputs, sizes, symbol);
       }
       inputs[i] = made;
     }
