@@ -75,6 +75,49 @@ def test_data_chooses_between_shapes(device):
     check(device, model, [{"x": normal(n, 3), "first": np.array(first)} for n in (4, 0) for first in (True, False)])
 
 
+def test_the_branch_that_is_not_taken_does_not_run(device):
+    branches = {
+        "then_branch": body([node("Gather", "x i", "a")], "", "a"),
+        "else_branch": body([node("ReduceSum", "x", "a", keepdims=0)], "", "a"),
+    }
+    nodes = [node("Less", "i three", "inside"), node("If", "inside", "y", **branches)]
+    model = make_model(nodes, {"x": [3], "i": np.int64(0)}, ["y"], {"three": 3})
+    check(device, model, [{"x": normal(3), "i": np.array(i)} for i in (1, 99, 2)])
+
+
+def test_a_carried_value_grows_until_data_stops_the_loop(device):
+    turn = [
+        node("ReduceSum", "v", "total"),
+        node("Concat", "v total", "next", axis=0),
+        node("ReduceMax", "next", "peak", keepdims=0),
+        node("Less", "peak most", "again"),
+    ]
+    loop = node("Loop", ["", "yes", "x"], "y", body=body(turn, "turn going v", "again next", most=100))
+    model = make_model([loop], {"x": ["n"]}, ["y"], {"yes": True})
+    check(device, model, [{"x": np.array(x, np.float32)} for x in ([1, 2], [0.01], [500, 1, 1])])
+
+
+def test_a_loop_builds_a_sequence(device):
+    turn = body(
+        [
+            node("Gather", "x turn", "row"),
+            node("SequenceInsert", "rows row", "more"),
+            node("Identity", "going", "again"),
+        ],
+        "turn going",
+        "again",
+    )
+    turn.input.append(helper.make_tensor_sequence_value_info("rows", TensorProto.FLOAT, None))
+    turn.output.append(helper.make_tensor_sequence_value_info("more", TensorProto.FLOAT, None))
+    nodes = [
+        node("Shape", "x", "count", end=1),
+        node("SequenceEmpty", [], "none"),
+        node("Loop", ["count", "", "none"], "all", body=turn),
+        node("ConcatFromSequence", "all", "y", axis=0),
+    ]
+    check(device, make_model(nodes, {"x": ["n", 2]}, ["y"]), [{"x": normal(n, 2)} for n in (3, 4, 1)])
+
+
 def test_a_size_counts_the_turns_of_a_loop(device):
     turn = [
         node("Gather", "x turn", "row"),
@@ -136,12 +179,14 @@ def test_loops_within_loops_meet_a_limit():
             "turn going v",
             "again next",
         )
-    model = make_model([node("Loop", ["most", "", "x"], "y", body=graph)], {"x": [1]}, ["y"], {"most": 1000})
+    model = make_model([node("Loop", ["most", "", "x"], "y", body=graph)], {"x": [1]}, ["y"], {"most": 100})
     with pytest.raises(burnish.UnsupportedError, match="loops pass the limit"):
         burnish.build(model, device="cpu")
 
 
-@pytest.mark.parametrize("name", ["gather_negative_indices", "pooling_with_ceil_mode", "bias_on_the_right_axis"])
+@pytest.mark.parametrize(
+    "name", ["loop_stops_on_condition", "gather_negative_indices", "pooling_with_ceil_mode", "bias_on_the_right_axis"]
+)
 def test_case(device, name):
     pytest.importorskip("torch")
     import cases

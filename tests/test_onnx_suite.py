@@ -18,7 +18,7 @@ from helpers import assert_close, make_model, node, normal, reference
 
 SHARDS = 8
 REFUSALS = re.compile(
-    r"the type string|is not a tensor|training mode is not supported|data decides|depends on the data"
+    r"the type string|is not a tensor|training mode is not supported|one type and rank|depends on the data"
     r"|unsupported operators?: (ai\.onnx\.ml::|ai\.onnx\.preview\.training::|Bernoulli|BitCast|ImageDecoder"
     r"|Random|TfIdf)|in operator set [1-8] "
 )

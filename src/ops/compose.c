@@ -291,7 +291,7 @@ static bn_node *element_within(bn_node *x, int64_t index, int depth) {
     return element_within(*part, index, depth - 1);
   }
   if (opens && (x->kind == BN_MAP || x->kind == BN_CAST)) {
-    bn_node *operands[3];
+    bn_node *operands[3] = {0};
     for (int i = 0; i < x->input_count; i++) operands[i] = element_within(x->inputs[i], index, depth - 1);
     return x->kind == BN_MAP ? bn_map(x->with.function, operands) : bn_cast(operands[0], x->type);
   }

@@ -1,7 +1,11 @@
-// Branches and loops. A branch that sizes decide is taken while building, and a loop is written out turn by turn.
+// Branches and loops. What is known while building is written out, and the rest is left to the run.
 #include <string.h>
 
+#include "ir/control.h"
 #include "ops/operator.h"
+
+// A loop at run time costs a synchronisation a turn, and one that is written out costs build time.
+enum { MOST_WRITTEN_TURNS = 256 };
 
 const burnish_subgraph *bn_subgraph_attribute(const bn_call *call, const char *name, int inputs, int outputs) {
   const burnish_subgraph *graph = bn_attribute(call, name, BURNISH_ATTRIBUTE_GRAPH)->graph;
@@ -12,7 +16,8 @@ const burnish_subgraph *bn_subgraph_attribute(const bn_call *call, const char *n
 }
 
 bn_node *bn_tensor_of(const bn_value *value) {
-  BN_REQUIRE(value->kind == BN_TENSOR_VALUE, "an output of its body must be a tensor, but is not");
+  if (value->kind != BN_TENSOR_VALUE)
+    bn_fail(BURNISH_UNSUPPORTED, "a value of its body is not a tensor, which it has to be here");
   return value->tensor;
 }
 
@@ -24,35 +29,29 @@ static bn_node *as_condition(bn_node *x) {
 
 static bool is_known(const bn_node *x) { return x->values && !x->values[0]->segment; }
 
-// For a condition that data decides: both values are computed, and padded or cropped to the shape of the chosen one.
-static bn_value choose(bn_node *condition, bn_value a, bn_value b) {
-  if (!a.tensor || !b.tensor || a.tensor->rank != b.tensor->rank)
-    bn_fail(BURNISH_UNSUPPORTED,
-            "where data decides the condition, the results must be tensors of one rank either way");
-  bn_graph *graph = condition->graph;
-  bn_dim zero = bn_int(graph, 0);
-  for (int i = 0; i < a.tensor->rank; i++) {
-    bn_dim first = a.tensor->dims[i], second = b.tensor->dims[i];
-    if (first == second) continue;
-    bn_node *chosen = bn_select(condition, bn_dim_scalar(graph, first), bn_dim_scalar(graph, second));
-    int64_t most = BN_MIN(BN_MAX(first->max, second->max), BN_MAX_ELEMENTS);
-    bn_dim size = bn_as_dims(chosen, 0, most)[0];
-    a.tensor = bn_pad_axis(a.tensor, i, zero, bn_dim_sub(size, first), NULL);
-    b.tensor = bn_pad_axis(b.tensor, i, zero, bn_dim_sub(size, second), NULL);
+static const bn_value *run_branch(const bn_call *call, bool condition) {
+  const char *name = condition ? "then_branch" : "else_branch";
+  return bn_run_subgraph(call, bn_subgraph_attribute(call, name, 0, call->op->output_count), NULL);
+}
+
+static void build_branch(void *user, bool condition, bn_node **results) {
+  bn_call *call = user;
+  const bn_value *values = run_branch(call, condition);
+  for (int i = 0; i < call->op->output_count; i++) {
+    results[i] = bn_tensor_of(&values[i]);
+    call->results[i] = values[i];
   }
-  a.tensor = bn_select(condition, a.tensor, b.tensor);
-  return a;
 }
 
 static void branch(bn_call *call) {
   int count = call->op->output_count;
-  const burnish_subgraph *yes = bn_subgraph_attribute(call, "then_branch", 0, count),
-                         *no = bn_subgraph_attribute(call, "else_branch", 0, count);
-  bn_node *condition = as_condition(call->in[0]);
-  bool known = is_known(condition);
-  const bn_value *first = bn_run_subgraph(call, !known || bn_dim_fix(condition->values[0]) ? yes : no, NULL);
-  const bn_value *second = known ? NULL : bn_run_subgraph(call, no, NULL);
-  for (int i = 0; i < count; i++) call->results[i] = second ? choose(condition, first[i], second[i]) : first[i];
+  bn_node *condition = as_condition(call->in[0]), **chosen = BN_NEW(call->graph->arena, bn_node *, count);
+  if (is_known(condition)) {
+    memcpy(call->results, run_branch(call, bn_dim_fix(condition->values[0])), count * sizeof(bn_value));
+    return;
+  }
+  bn_if(condition, build_branch, call, count, chosen);
+  for (int i = 0; i < count; i++) call->results[i].tensor = chosen[i];
 }
 
 // What each turn adds to one output.
@@ -62,52 +61,116 @@ static void record(const bn_call *call, trace *traces, const bn_value *values, i
   for (int i = 0; i < count; i++) BN_PUSH(call->graph->arena, traces[i], bn_tensor_of(&values[i]));
 }
 
-// A loop with no turns still runs its body once while building, to find the shape of a trace's elements.
-static bn_node *stack_trace(const trace *t, bn_dim turns) {
-  return bn_piece(bn_stack(t->count, t->items, 0), 0, 0, turns);
+// The first two carried values are the condition and the turn's number.
+static void counted_turn(void *user, bn_node **carried, bn_node **stacked) {
+  const bn_steps *steps = user;
+  steps->step(steps->user, carried[1], carried + 2, stacked);
+  carried[1] = bn_plus(carried[1], 1);
+  carried[0] = bn_less(carried[1], bn_size_like(carried[1], steps->count));
 }
 
-static int64_t most_turns(const bn_call *call) {
-  if (!call->in[0]) return INT64_MAX;
-  bn_node *limit = bn_scalar_input(call, 0);
-  if (!is_known(limit)) bn_fail(BURNISH_UNSUPPORTED, "a number of turns that data decides is not supported");
-  return bn_dim_fix(limit->values[0]);
+void bn_take_steps(bn_graph *graph, const bn_steps *steps, bn_node **carried, bn_node **stacked) {
+  int64_t count = steps->count->min;
+  if (bn_dim_is_constant(steps->count) && count >= 1 && count <= MOST_WRITTEN_TURNS) {
+    trace *traces = BN_NEW(graph->arena, trace, steps->stacked_count);
+    for (int turn = 0; turn < count; turn++) {
+      steps->step(steps->user, bn_integer(graph, BURNISH_INT64, turn), carried, stacked);
+      for (int i = 0; i < steps->stacked_count; i++) BN_PUSH(graph->arena, traces[i], stacked[i]);
+    }
+    for (int i = 0; i < steps->stacked_count; i++) stacked[i] = bn_stack(traces[i].count, traces[i].items, 0);
+    return;
+  }
+  bn_node **all = BN_NEW(graph->arena, bn_node *, 2 + steps->carried_count);
+  all[1] = bn_integer(graph, BURNISH_INT64, 0);
+  all[0] = bn_less(all[1], bn_size_like(all[1], steps->count));
+  memcpy(all + 2, carried, steps->carried_count * sizeof(bn_node *));
+  bn_loop(counted_turn, (void *)steps, 2 + steps->carried_count, all, steps->stacked_count, stacked);
+  memcpy(carried, all + 2, steps->carried_count * sizeof(bn_node *));
+  for (int i = 0; i < steps->stacked_count; i++) stacked[i] = bn_regroup(stacked[i], 0, 1, 1, &steps->count);
 }
 
-// Once data decides the condition, every turn up to the limit is computed, and those after the stop change nothing.
+// A Loop or a Scan. The call's values become its body's inputs, and its tensors stay the operator's.
+typedef struct {
+  const bn_call *call;
+  const burnish_subgraph *body;
+  int carried, traced;
+  bn_node *limit;
+} looping;
+
+// Runs a Loop's body on call->values, and leaves the next ones there. Gives the values to trace.
+static const bn_value *take_turn(const looping *l, bn_node **going, bn_node **turn) {
+  bn_value *state = l->call->values;
+  bn_node *truth = bn_like(*going, 1);
+  state[0] = bn_tensor_value(*turn);
+  state[1] = bn_tensor_value(truth);
+  const bn_value *next = bn_run_subgraph(l->call, l->body, state);
+  memcpy(state + 2, next + 1, l->carried * sizeof *next);
+  *turn = bn_plus(*turn, 1);
+  *going = l->call->in[1] ? as_condition(bn_tensor_of(next)) : truth;
+  if (l->limit) *going = bn_and(*going, bn_less(*turn, l->limit));
+  return next + 1 + l->carried;
+}
+
+static void build_turn(void *user, bn_node **carried, bn_node **stacked) {
+  const looping *l = user;
+  bn_value *state = l->call->values + 2;
+  for (int i = 0; i < l->carried; i++) state[i].tensor = carried[2 + i];
+  const bn_value *traced = take_turn(l, &carried[0], &carried[1]);
+  for (int i = 0; i < l->carried; i++) carried[2 + i] = bn_tensor_of(&state[i]);
+  for (int i = 0; i < l->traced; i++) stacked[i] = bn_tensor_of(&traced[i]);
+}
+
+static void finish_at_run_time(const looping *l, bn_node *going, bn_node *turn, bn_node **stacked) {
+  bn_value *state = l->call->values + 2;
+  bn_node **carried = BN_NEW(going->graph->arena, bn_node *, 2 + l->carried);
+  carried[0] = going;
+  carried[1] = turn;
+  for (int i = 0; i < l->carried; i++) carried[2 + i] = bn_tensor_of(&state[i]);
+  bn_loop(build_turn, (void *)l, 2 + l->carried, carried, l->traced, stacked);
+  for (int i = 0; i < l->carried; i++) state[i].tensor = carried[2 + i];
+}
+
+// Sequences exist only while building, so a loop that carries one is written out however long it is.
 static void loop(bn_call *call) {
   bn_graph *graph = call->graph;
-  int carried = BN_MAX(call->op->input_count - 2, 0), traced = call->op->output_count - carried;
-  BN_REQUIRE(traced >= 0, "it has fewer outputs than carried values");
-  const burnish_subgraph *body = bn_subgraph_attribute(call, "body", 2 + carried, 1 + carried + traced);
-  int64_t limit = most_turns(call), turn = 0;
-  bn_value *state = call->values;
-  trace *traces = BN_NEW(graph->arena, trace, traced);
+  looping l = {call, .carried = BN_MAX(call->op->input_count - 2, 0)};
+  l.traced = call->op->output_count - l.carried;
+  BN_REQUIRE(l.traced >= 0, "it has fewer outputs than carried values");
+  l.body = bn_subgraph_attribute(call, "body", 2 + l.carried, 1 + l.carried + l.traced);
+  l.limit = call->in[0] ? bn_cast(bn_scalar_input(call, 0), BURNISH_INT64) : NULL;
+  bn_node *turn = bn_integer(graph, BURNISH_INT64, 0);
   bn_node *going = call->in[1] ? as_condition(call->in[1]) : bn_real(graph, BURNISH_BOOL, 1);
-  bn_node *done = bn_integer(graph, BURNISH_INT64, 0);
-  for (;; turn++) {
-    bool known = is_known(going), stops = turn >= limit || (known && !bn_dim_fix(going->values[0]));
-    if (stops && (turn || !traced)) break;
-    if (!known && limit > BN_MOST_STEPS)
-      bn_fail(BURNISH_UNSUPPORTED, "a loop that data stops needs a limit of at most %d turns", BN_MOST_STEPS);
-    state[0] = bn_tensor_value(bn_integer(graph, BURNISH_INT64, turn));
-    state[1] = bn_tensor_value(bn_real(graph, BURNISH_BOOL, 1));
-    const bn_value *next = bn_run_subgraph(call, body, state);
-    record(call, traces, next + 1 + carried, traced);
-    if (stops) break;
-    for (int i = 0; i < carried; i++) state[2 + i] = known ? next[1 + i] : choose(going, next[1 + i], state[2 + i]);
-    done = known ? bn_like(done, (double)turn + 1) : bn_add(done, bn_cast(going, BURNISH_INT64));
-    bn_node *again = as_condition(bn_tensor_of(next));
-    if (call->in[1]) going = known ? again : bn_and(going, again);
+  if (l.limit) going = bn_and(going, bn_less(turn, l.limit));
+  bool writes_out = l.limit && l.limit->constant && l.limit->values && l.limit->values[0]->min <= MOST_WRITTEN_TURNS;
+  for (int i = 0; i < l.carried; i++) writes_out |= !call->in[2 + i];
+  trace *traces = BN_NEW(graph->arena, trace, l.traced);
+  while (writes_out && is_known(going) && bn_dim_fix(going->values[0]))
+    record(call, traces, take_turn(&l, &going, &turn), l.traced);
+  // With no turn at all, only building the body shows the shapes of the traces.
+  bool finished = writes_out && is_known(going) && (!l.traced || traces->count);
+  bn_node **rest = BN_NEW(graph->arena, bn_node *, l.traced);
+  if (!finished) finish_at_run_time(&l, going, turn, rest);
+  memcpy(call->results, call->values + 2, l.carried * sizeof(bn_value));
+  for (int i = 0; i < l.traced; i++) {
+    bn_node *first = traces[i].count ? bn_stack(traces[i].count, traces[i].items, 0) : NULL;
+    call->out[l.carried + i] = first && rest[i] ? bn_join(first, rest[i], 0) : first ? first : rest[i];
   }
-  memcpy(call->results, state + 2, carried * sizeof *state);
-  for (int i = 0; i < traced; i++) call->out[carried + i] = stack_trace(&traces[i], bn_as_dims(done, 0, turn)[0]);
 }
 
 static int64_t list_entry(const bn_call *call, const char *name, int index, int count) {
   bn_ints list = bn_ints_attribute(call, name);
   BN_REQUIRE(!list.at || list.count == count, "attribute '%s' has %d values, but needs %d", name, list.count, count);
   return list.at ? list.at[index] : 0;
+}
+
+static void scan_step(void *user, bn_node *turn, bn_node **carried, bn_node **stacked) {
+  const looping *l = user;
+  const bn_call *call = l->call;
+  for (int i = 0; i < call->op->input_count; i++)
+    call->values[i].tensor = i < l->carried ? carried[i] : bn_take(call->in[i], turn, 0);
+  const bn_value *next = bn_run_subgraph(call, l->body, call->values);
+  for (int i = 0; i < l->carried; i++) carried[i] = bn_tensor_of(&next[i]);
+  for (int i = 0; i < l->traced; i++) stacked[i] = bn_tensor_of(&next[l->carried + i]);
 }
 
 static void scan(bn_call *call) {
@@ -123,19 +186,12 @@ static void scan(bn_call *call) {
     if (list_entry(call, "scan_input_directions", i, scanned)) rows[i] = bn_flip(rows[i], 0);
     bn_require_size(rows[i]->dims[0], rows[0]->dims[0], "the length of a scan input");
   }
-  int turns = bn_step_count(rows[0]->dims[0]);
-  bn_dim zero = bn_int(call->graph, 0), one = bn_int(call->graph, 1);
-  trace *traces = BN_NEW(call->graph->arena, trace, traced);
-  for (int turn = 0; turn < BN_MAX(turns, 1); turn++) {
-    for (int i = 0; i < scanned; i++)
-      call->values[carried + i].tensor = bn_pick(turns ? rows[i] : bn_pad_axis(rows[i], 0, zero, one, NULL), 0, turn);
-    const bn_value *next = bn_run_subgraph(call, body, call->values);
-    record(call, traces, next + carried, traced);
-    if (turns) memcpy(call->values, next, carried * sizeof *next);
-  }
-  memcpy(call->results, call->values, carried * sizeof(bn_value));
+  for (int i = 0; i < carried; i++) call->out[i] = bn_tensor_of(&call->values[i]);
+  looping l = {call, body, carried, traced};
+  bn_take_steps(call->graph, &(bn_steps){rows[0]->dims[0], scan_step, &l, carried, traced}, call->out,
+                call->out + carried);
   for (int i = 0; i < traced; i++) {
-    bn_node *y = stack_trace(&traces[i], bn_int(call->graph, turns));
+    bn_node *y = call->out[carried + i];
     if (list_entry(call, "scan_output_directions", i, traced)) y = bn_flip(y, 0);
     call->out[carried + i] = bn_move_axis(y, 0, bn_axis(list_entry(call, "scan_output_axes", i, traced), y->rank));
   }

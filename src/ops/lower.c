@@ -22,7 +22,7 @@ struct step {
   slot **inputs, **outputs;  // NULL where one is left out
   BN_LIST(slot *) needs;     // of its own scope: its inputs, and what its subgraphs use
   progress progress;
-  int next_need, turns;
+  int next_need;
 };
 
 typedef struct lowering lowering;
@@ -34,8 +34,8 @@ typedef struct bn_scope {
   const burnish_subgraph *graph;
   bn_table slots;
   slot **outputs;
-  step *steps, *current, **order;
-  BN_LIST(step *) stack;
+  step *steps, *current;
+  BN_LIST(step *) stack, order;
   bool has_run;
 } scope;
 
@@ -127,7 +127,7 @@ static void find_rows(scope *s) {
 // Lists the needed steps so that each follows what it needs, keeping the model's order where it can.
 static void sort_steps(scope *s) {
   bn_arena *arena = s->lowering->arena;
-  step **last = s->order = BN_NEW(arena, step *, s->graph->operator_count + 1);
+
   for (step *root = s->steps; root < s->steps + s->graph->operator_count; root++) {
     if (root->progress == NEEDED) BN_PUSH(arena, s->stack, root);
     while (s->stack.count) {
@@ -135,7 +135,7 @@ static void sort_steps(scope *s) {
       t->progress = OPEN;
       if (t->next_need == t->needs.count) {
         t->progress = DONE;
-        *last++ = s->stack.items[--s->stack.count];
+        BN_PUSH(arena, s->order, s->stack.items[--s->stack.count]);
         continue;
       }
       const slot *value = t->needs.items[t->next_need++];
@@ -159,20 +159,12 @@ static bn_value value_of(bn_graph *graph, slot *from) {
 
 static void lower_current(void *argument) {
   scope *s = argument;
-  step *t = s->current;
+  const step *t = s->current;
   bn_graph *graph = s->lowering->graph;
   int most = BN_MAX(t->op->input_count, t->op->output_count);
   bn_node *nodes[2 * LONGEST_SIGNATURE] = {0};
   bn_value values[2 * LONGEST_SIGNATURE] = {0};
-  bn_call call = {graph,
-                  t->op,
-                  t->row,
-                  s,
-                  nodes,
-                  nodes + LONGEST_SIGNATURE,
-                  values,
-                  values + LONGEST_SIGNATURE,
-                  .turn = t->turns++};
+  bn_call call = {graph, t->op, t->row, s, nodes, nodes + LONGEST_SIGNATURE, values, values + LONGEST_SIGNATURE};
   if (most > LONGEST_SIGNATURE) {
     call.out = (call.in = BN_NEW(graph->arena, bn_node *, 2 * (size_t)most)) + most;
     call.results = (call.values = BN_NEW(graph->arena, bn_value, 2 * (size_t)most)) + most;
@@ -189,7 +181,7 @@ static bn_value *run(scope *s, const bn_value *inputs) {
   const char *outer = graph->dims.origin;
   for (int i = 0; i < s->graph->input_count; i++)
     ((slot *)bn_find_name(&s->slots, s->graph->inputs[i]))->value = inputs[i];
-  for (step **t = s->order; *t; t++) {
+  BN_EACH (t, s->order) {
     const burnish_operator *op = (*t)->op;
     s->current = *t;
     graph->dims.origin = op->name;
@@ -209,6 +201,17 @@ bn_value *bn_run_subgraph(const bn_call *call, const burnish_subgraph *graph, co
             MOST_REPEATED_OPERATORS);
   s->has_run = true;
   return run(s, inputs);
+}
+
+bn_nodes bn_enclosing_inputs(const bn_call *call) {
+  bn_nodes inputs = {0};
+  for (const scope *s = call->scope; s; s = s->parent) {
+    for (int i = 0; i < s->graph->input_count; i++) {
+      const slot *input = bn_find_name(&s->slots, s->graph->inputs[i]);
+      if (input->value.tensor) BN_PUSH(call->graph->arena, inputs, input->value.tensor);
+    }
+  }
+  return inputs;
 }
 
 void bn_lower(const bn_model *model, bn_graph *graph) {

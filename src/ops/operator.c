@@ -241,7 +241,9 @@ bn_node *bn_scalar_input(const bn_call *call, int input) {
 int64_t bn_constant_int(const bn_call *call, int input, int64_t fallback) {
   if (!call->in[input]) return fallback;
   bn_scalar_input(call, input);
-  return bn_constant_ints(call, input, NULL).at[0];
+  bn_ints list = bn_constant_ints(call, input, NULL);
+  BN_ASSERT(list.at);
+  return list.at[0];
 }
 
 double bn_constant_real(const bn_call *call, int input, double fallback) {
@@ -267,7 +269,9 @@ bn_sizes bn_size_list(const bn_call *call, int input, const char *attribute, int
 
 bn_dim bn_one_size(const bn_call *call, int input, int64_t least) {
   bn_scalar_input(call, input);
-  return bn_size_list(call, input, NULL, least).at[0];
+  bn_sizes list = bn_size_list(call, input, NULL, least);
+  BN_ASSERT(list.at);
+  return list.at[0];
 }
 
 // ---- Checks
@@ -307,8 +311,9 @@ void bn_require_size(bn_dim size, bn_dim expected, const char *what) {
 }
 
 int bn_step_count(bn_dim length) {
+  enum { MOST_STEPS = 4096 };
   int64_t count = bn_dim_fix(length);
-  if (count > BN_MOST_STEPS)
-    bn_fail(BURNISH_UNSUPPORTED, "it takes %lld steps, and the limit is %d", (long long)count, BN_MOST_STEPS);
+  if (count > MOST_STEPS)
+    bn_fail(BURNISH_UNSUPPORTED, "it takes %lld steps, and the limit is %d", (long long)count, MOST_STEPS);
   return (int)BN_MAX(count, 0);
 }

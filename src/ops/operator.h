@@ -30,7 +30,6 @@ typedef struct {
   bn_node **in, **out;           // the tensors, NULL where one is left out; at least as many as the row lists
   bn_value *values, *results;    // the same, for the operators that take or give more than plain tensors
   const bn_format_info *format;  // of `out`; at first that of a first input of `any` type
-  int turn;                      // how often a loop has come to this operator before
 } bn_call;
 
 // Marks an operator whose 16-bit real inputs are cast to float32, and whose float32 results are cast back.
@@ -69,6 +68,8 @@ void bn_compose(bn_call *call);
 // Composes one of the call's subgraphs over these inputs, and gives its outputs.
 bn_value *bn_run_subgraph(const bn_call *call, const burnish_subgraph *graph, const bn_value *inputs);
 
+// The tensor inputs of the model, and of the subgraphs that the call is in.
+bn_nodes bn_enclosing_inputs(const bn_call *call);
 // For an output of a subgraph that has to be a tensor.
 bn_node *bn_tensor_of(const bn_value *value);
 
@@ -137,6 +138,18 @@ bn_ints bn_or_all_axes(bn_ints list, int rank);
 void bn_require_rank(const bn_call *call, int input, int least, int most);
 // `what` is the subject of the message, as in "the number of channels".
 void bn_require_size(bn_dim size, bn_dim expected, const char *what);
-// The length of a loop that is written out step by step. Each length gets a plan of its own.
+// ---- Loops
+
+typedef struct {
+  bn_dim count;
+  // Replaces the carried values, and sets the stacked ones. `turn` is an int64 scalar.
+  void (*step)(void *user, bn_node *turn, bn_node **carried, bn_node **stacked);
+  void *user;
+  int carried_count, stacked_count;
+} bn_steps;
+
+// Leaves the last carried values, and each stacked value with a new first axis. A few steps of a constant count are
+// written out; any others are a loop at run time.
+void bn_take_steps(bn_graph *graph, const bn_steps *steps, bn_node **carried, bn_node **stacked);
+// The length of a loop that can only be written out. Each length gets a plan of its own.
 int bn_step_count(bn_dim length);
-#define BN_MOST_STEPS 4096

@@ -1,4 +1,5 @@
 // Choosing elements by their order.
+#include "ir/control.h"
 #include "ops/operator.h"
 
 static void top_k(bn_call *call) {
@@ -74,34 +75,44 @@ static bn_node *overlap(const corners *all, bn_node *chosen, const bn_node *scor
   return bn_div(area(&common), bn_sub(bn_add(area(all), area(&best)), area(&common)));
 }
 
-// Each step takes the best box that is left in every class, and drops those that overlap it.
+typedef struct {
+  corners boxes;
+  bn_node *wanted, *limit;
+} suppression;
+
+enum { GOING, KEPT, SCORES };
+
+static bn_node *goes_on(const suppression *s, bn_node **carried) {
+  bn_node *best = bn_drop_axes(bn_reduce(BN_MAX_FN, carried[SCORES], 7), 7);
+  return bn_and(bn_less(bn_extreme(best, false), best), bn_less(carried[KEPT], s->wanted));
+}
+
+// Takes the best box that is left in every class, or -1, and drops those that overlap it.
+static void keep_best(void *user, bn_node **carried, bn_node **picks) {
+  const suppression *s = user;
+  bn_node *scores = carried[SCORES], *gone = bn_extreme(scores, false),
+          *best = bn_position_of(BN_MAX_FN, scores, 2, false);
+  *picks = bn_drop_axes(bn_select(bn_less(gone, bn_reduce(BN_MAX_FN, scores, 4)), best, bn_like(best, -1)), 4);
+  bn_node *dropped =
+      bn_or(bn_equal(bn_positions_in(scores, 2), best), bn_less(s->limit, overlap(&s->boxes, best, scores)));
+  carried[SCORES] = bn_select(dropped, gone, scores);
+  carried[KEPT] = bn_plus(carried[KEPT], 1);
+  carried[GOING] = goes_on(s, carried);
+}
+
 static void suppress(bn_call *call) {
   for (int i = 0; i < 2; i++) bn_require_rank(call, i, 3, 3);
-  bn_node **in = call->in, *scores = in[1], *gone = bn_extreme(scores, false);
+  bn_node **in = call->in, *scores = in[1], *gone = bn_extreme(scores, false), *table;
   bn_require_size(in[0]->dims[2], bn_int(call->graph, 4), "the number of coordinates in a box");
-  // One more box, which is never kept, gives a step something to choose when there are none.
-  bn_dim zero = bn_int(call->graph, 0), extra = bn_int(call->graph, scores->dims[2]->min < 1);
-  corners all =
-      read_corners(bn_pad_axis(in[0], 1, zero, extra, NULL), bn_flag_attribute(call, "center_point_box", false));
-  bn_node *wanted =
-      in[2] ? bn_cast(bn_scalar_input(call, 2), BURNISH_INT64) : bn_integer(call->graph, BURNISH_INT64, 0);
-  bn_node *limit = in[3] ? bn_scalar_input(call, 3) : bn_like(scores, 0);
-
-  bn_dim most = wanted->values ? bn_dim_min(wanted->values[0], scores->dims[2]) : scores->dims[2];
-  int steps = bn_step_count(most->segment ? bn_int(call->graph, most->max) : most);
-  scores = bn_select(bn_less(in[4] ? bn_scalar_input(call, 4) : gone, scores), scores, gone);
-  scores = bn_pad_axis(scores, 2, zero, extra, gone);
-  bn_node **picks = BN_NEW(call->graph->arena, bn_node *, steps + 1), *none = bn_like(wanted, -1);
-  picks[0] = bn_broadcast(none, 3, (bn_dim[]){scores->dims[0], scores->dims[1], bn_int(call->graph, 1)});
-  for (int i = 0; i < steps; i++) {
-    bn_node *best = bn_position_of(BN_MAX_FN, scores, 2, false);
-    bn_node *counts = bn_and(bn_less(gone, bn_reduce(BN_MAX_FN, scores, 4)), bn_less(bn_like(wanted, i), wanted));
-    picks[i] = bn_select(counts, best, none);
-    scores = bn_select(bn_or(bn_equal(bn_positions_in(scores, 2), best), bn_less(limit, overlap(&all, best, scores))),
-                       gone, scores);
-  }
-  bn_node *table = bn_concat(BN_MAX(steps, 1), picks, 2),
-          *kept = bn_true_positions(bn_merge_axes(bn_differs(table, none), 0, 3));
+  bn_node *carried[3] = {[KEPT] = bn_integer(call->graph, BURNISH_INT64, 0)};
+  suppression s = {read_corners(in[0], bn_flag_attribute(call, "center_point_box", false)),
+                   in[2] ? bn_cast(bn_scalar_input(call, 2), BURNISH_INT64) : carried[KEPT],
+                   in[3] ? bn_scalar_input(call, 3) : bn_like(scores, 0)};
+  carried[SCORES] = bn_select(bn_less(in[4] ? bn_scalar_input(call, 4) : gone, scores), scores, gone);
+  carried[GOING] = goes_on(&s, carried);
+  bn_loop(keep_best, &s, BN_COUNT(carried), carried, 1, &table);
+  table = BN_PERMUTE(table, 1, 2, 0);
+  bn_node *kept = bn_true_positions(bn_merge_axes(bn_at_most(bn_like(table, 0), table), 0, 3));
   bn_node *columns[] = {bn_positions_in(table, 0), bn_positions_in(table, 1), table};
   for (int i = 0; i < 3; i++) columns[i] = bn_take(bn_merge_axes(bn_spread(columns[i], table), 0, 3), kept, 0);
   call->out[0] = bn_stack(3, columns, 1);

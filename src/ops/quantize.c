@@ -136,7 +136,7 @@ static void matmul_blocks(bn_call *call) {
   bn_dim n = bn_int(call->graph, bn_size_attribute(call, "N", 1, 1)),
          k = bn_int(call->graph, bn_size_attribute(call, "K", 1, 1));
   bn_node *rows[4] = {0};
-  for (int i = 1; i < 4 && call->in[i]; i++) {
+  for (int i = 1; i < 3 || (i == 3 && call->in[i]); i++) {
     rows[i] = bn_split_axis(bn_merge_axes(call->in[i], 0, call->in[i]->rank), 0, n, NULL);
     if (rows[i]->type == BURNISH_UINT8) rows[i] = bn_unpack(rows[i], (int)bits);
     rows[i] = bn_piece(rows[i], 1, 0, i == 1 ? k : bn_dim_ceil_div(k, block));

@@ -45,8 +45,9 @@ static void normal(bn_call *call) {
   bn_sizes shape = like ? (bn_sizes){like->rank, like->dims} : bn_size_list(call, 0, "shape", 0);
   const char *name = call->op->outputs[0];
   double seed = bn_real_attribute(call, "seed", 0);
-  bn_node *key = word(graph, bn_hash(bn_hash(call->turn, &seed, sizeof seed), name, strlen(name)));
-  BN_EACH (input, graph->inputs) key = absorb(key, *input);
+  bn_node *key = word(graph, bn_hash(bn_hash(0, &seed, sizeof seed), name, strlen(name)));
+  bn_nodes inputs = bn_enclosing_inputs(call);
+  BN_EACH (input, inputs) key = absorb(key, *input);
   bn_node *bits = stream(key, bn_dim_product(&graph->dims, shape.at, shape.count));
   // The Box-Muller transform.
   bn_node *y = bn_mul(bn_sqrt(bn_times(bn_log_of(fraction(bits, 0)), -2)),

@@ -1,4 +1,4 @@
-// Recurrent layers, written out step by step.
+// Recurrent layers.
 #include <strings.h>
 
 #include "ops/activation.h"
@@ -16,6 +16,8 @@ typedef struct {
   bn_node *recurrence;        // [hidden, gates * hidden]
   bn_node *bias, *peepholes;  // those of the recurrence; may be NULL
   const bn_activation *activations;
+  bn_node *inputs;  // [time, batch, gates * hidden]
+  bool backwards;
 } cell;
 
 typedef struct {
@@ -36,7 +38,7 @@ static void read_activations(const bn_call *call, int directions, bn_activation 
   for (int i = 0; i < directions * each; i++) {
     const char *name = names ? names->strings[i] : kind != RNN && i % each == 0 ? "Sigmoid" : "Tanh";
     int found = 0;
-    while (found < BN_ACTIVATION_COUNT && strcasecmp(bn_activations[found].name, name)) found++;
+    while (found < BN_ACTIVATION_COUNT && strcasecmp(bn_activations[found].name, name) != 0) found++;
     BN_REQUIRE(found < BN_ACTIVATION_COUNT, "there is no activation '%s'", name);
     bn_activation *a = &activations[i];
     *a = bn_activations[found];
@@ -92,19 +94,16 @@ static state step(const cell *c, bn_node *input, state s) {
   }
 }
 
-// Runs over inputs [time, batch, gates * hidden], and gives every step's output. Rows past their length give zeros.
-static bn_node *run(const cell *c, bn_node *inputs, bool backwards, state *s) {
-  int count = bn_step_count(inputs->dims[0]);
-  bn_node *lengths = bn_align(c->call->in[LENGTHS], 0, 2), *zero = bn_like(inputs, 0);
-  bn_node **outputs = BN_NEW(inputs->graph->arena, bn_node *, count + 1);
-  for (int i = 0; i < count; i++) {
-    int time = backwards ? count - 1 - i : i;
-    state next = step(c, bn_pick(inputs, 0, time), *s);
-    bn_node *live = lengths ? bn_less(bn_like(lengths, time), lengths) : NULL;
-    outputs[time] = live ? bn_select(live, next.h, zero) : next.h;
-    *s = live ? (state){bn_select(live, next.h, s->h), bn_select(live, next.c, s->c)} : next;
-  }
-  return count ? bn_stack(count, outputs, 0) : gate(c, inputs, 0);
+// Rows that are past their length keep their state, and give zeros.
+static void time_step(void *user, bn_node *time, bn_node **carried, bn_node **output) {
+  const cell *c = user;
+  if (c->backwards) time = bn_sub(bn_size_like(time, bn_dim_plus(c->inputs->dims[0], -1)), time);
+  state next = step(c, bn_take(c->inputs, time, 0), (state){carried[0], carried[1]});
+  bn_node *lengths = bn_align(c->call->in[LENGTHS], 0, 2);
+  bn_node *live = lengths ? bn_less(time, bn_cast(lengths, BURNISH_INT64)) : NULL;
+  *output = live ? bn_select(live, next.h, bn_like(next.h, 0)) : next.h;
+  carried[0] = live ? bn_select(live, next.h, carried[0]) : next.h;
+  carried[1] = live ? bn_select(live, next.c, carried[1]) : next.c;
 }
 
 static void check_shapes(const bn_call *call, int directions) {
@@ -136,19 +135,30 @@ static void recurrent(bn_call *call) {
               biases ? bn_pick(biases, 0, 1) : NULL,
               in[PEEPHOLES] ? bn_pick(in[PEEPHOLES], 0, i) : NULL,
               &activations[i ? activation_count(call->row->variant) : 0]};
-    state s = {in[INITIAL_H] ? bn_spread(bn_pick(in[INITIAL_H], batch_first, i), zeros) : zeros,
-               in[INITIAL_C] ? bn_spread(bn_pick(in[INITIAL_C], batch_first, i), zeros) : zeros};
-    bn_node *inputs =
-        bn_add_optional(bn_dot(x, bn_transpose(bn_pick(in[W], 0, i))), biases ? bn_pick(biases, 0, 0) : NULL);
-    results[0][i] = run(&c, inputs, i || direction == REVERSE, &s);
-    results[1][i] = s.h;
-    results[2][i] = s.c;
+    bn_node *carried[2], *outputs;
+    for (int j = 0; j < 2; j++)
+      carried[j] = in[INITIAL_H + j] ? bn_spread(bn_pick(in[INITIAL_H + j], batch_first, i), zeros) : zeros;
+    c.inputs = bn_add_optional(bn_dot(x, bn_transpose(bn_pick(in[W], 0, i))), biases ? bn_pick(biases, 0, 0) : NULL);
+    c.backwards = i || direction == REVERSE;
+    bn_take_steps(call->graph, &(bn_steps){x->dims[0], time_step, &c, 2, 1}, carried, &outputs);
+    results[0][i] = c.backwards ? bn_flip(outputs, 0) : outputs;
+    results[1][i] = carried[0];
+    results[2][i] = carried[1];
   }
   call->out[0] = bn_move_axis(bn_stack(directions, results[0], 1), 2, batch_first ? 0 : 2);
   for (int i = 1; i < 3; i++) call->out[i] = bn_stack(directions, results[i], batch_first);
 }
 
-// The state is [batch, heads, key size, value size], and the query heads that share it are the rows of a product.
+// The memory is [batch, heads, key size, value size], and the query heads that share it are the rows of a product.
+static void remember(void *user, bn_node *time, bn_node **memory, bn_node **output) {
+  bn_node *const *in = user;
+  bn_node *k = bn_insert_axes(bn_take(in[1], time, 1), 8), *v = bn_insert_axes(bn_take(in[2], time, 1), 4);
+  if (in[4]) *memory = bn_mul(*memory, bn_insert_axes(bn_exp(bn_take(in[4], time, 1)), 8));
+  if (in[5]) v = bn_mul(bn_sub(v, bn_sum(bn_mul(*memory, k), 4)), bn_insert_axes(bn_take(in[5], time, 1), 8));
+  *memory = bn_add(*memory, bn_mul(k, v));
+  *output = bn_merge_axes(bn_dot(bn_take(in[0], time, 1), *memory), 1, 4);
+}
+
 static void linear_attention(bn_call *call) {
   enum { GATED_DELTA, LINEAR, GATED, DELTA };
   int rule = bn_choice_attribute(call, "update_rule", "gated_delta linear gated delta");
@@ -161,24 +171,15 @@ static void linear_attention(bn_call *call) {
     bn_node *x = call->in[i] ? bn_widen(call->in[i]) : NULL;
     in[i] = !x || i == 3 ? x : bn_split_axis(x, 2, bn_dim_is(x->dims[2], 1) ? x->dims[2] : heads, NULL);
   }
-  bn_node *q = bn_split_axis(in[0], 3, NULL, in[1]->dims[3]);
+  bn_node *outputs, *q = in[0] = bn_split_axis(in[0], 3, NULL, in[1]->dims[3]);
   bn_require_size(bn_extent(q, 2, 4), bn_int(call->graph, bn_size_attribute(call, "q_num_heads", 1, 1)),
                   "the number of query heads");
   bn_node *memory =
       bn_broadcast(in[3] ? in[3] : bn_like(q, 0), 4, (bn_dim[]){q->dims[0], heads, q->dims[4], in[2]->dims[3]});
-  int count = bn_step_count(q->dims[1]);
-  if (!count) bn_fail(BURNISH_UNSUPPORTED, "an empty sequence is not supported");
-  bn_node **outputs = BN_NEW(call->graph->arena, bn_node *, count);
-  for (int t = 0; t < count; t++) {
-    bn_node *k = bn_insert_axes(bn_pick(in[1], 1, t), 8), *v = bn_insert_axes(bn_pick(in[2], 1, t), 4);
-    if (in[4]) memory = bn_mul(memory, bn_insert_axes(bn_exp(bn_pick(in[4], 1, t)), 8));
-    if (in[5]) v = bn_mul(bn_sub(v, bn_sum(bn_mul(memory, k), 4)), bn_insert_axes(bn_pick(in[5], 1, t), 8));
-    memory = bn_add(memory, bn_mul(k, v));
-    outputs[t] = bn_merge_axes(bn_dot(bn_pick(q, 1, t), memory), 1, 4);
-  }
+  bn_take_steps(call->graph, &(bn_steps){q->dims[1], remember, in, 1, 1}, &memory, &outputs);
   double scale = bn_real_attribute(call, "scale", 0);
   bn_node *factor = scale != 0 ? bn_like(q, scale) : bn_power(bn_size_like(q, q->dims[4]), -0.5);
-  call->out[0] = bn_cast(bn_mul(bn_stack(count, outputs, 1), factor), call->in[0]->type);
+  call->out[0] = bn_cast(bn_mul(bn_move_axis(outputs, 0, 1), factor), call->in[0]->type);
   call->out[1] = bn_cast(memory, call->in[call->in[3] ? 3 : 0]->type);
 }
 

@@ -66,7 +66,7 @@ bn_node *bn_slide_over(bn_node *x, const bn_slides *slides, bn_node *value) {
   for (int i = 0; i < slides->count; i++) {
     const bn_slide *s = &slides->axes[i];
     before[2 + i] = s->before;
-    after[2 + i] = bn_dim_max(overhang(s, x->dims[2 + i]), after[2 + i]);
+    after[2 + i] = bn_dim_max(overhang(s, x->dims[2 + i]), bn_int(x->graph, 0));
     axes[2 + i] = (bn_view_axis){s->size, 2 + i, s->stride};
     axes[x->rank + i] = (bn_view_axis){bn_int(x->graph, s->kernel), 2 + i, s->dilation};
   }
