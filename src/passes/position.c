@@ -189,8 +189,8 @@ bool bn_add_reduced_axes(bn_walk *walk, int place, const bn_dim *extents, int co
 
 bn_position bn_walk_position(const bn_walk *walk) {
   const bn_node *node = walk->node;
-  bn_position position = {node->rank};
-  for (int axis = 0; axis < node->rank; axis++) {
+  bn_position position = {0};
+  for (int axis = 0; axis < node->rank; position.rank = ++axis) {
     position.shape[axis] = node->dims[axis];
     position.coordinates[axis] = bn_affine_constant(&walk->domain, bn_int(node->graph, 0));
   }
