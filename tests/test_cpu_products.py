@@ -257,9 +257,21 @@ def test_attention(bias_shape, depth, width, precision):
             feeds["bias"] = normal(*[{"s": s, "t": t}.get(size, size) for size in bias_shape])
             feeds["bias"][..., : t // 2] = -np.inf  # the longest has a whole block of masked keys
         y = engine.run(feeds)["y"]
-        assert "attention" in tactics_of(engine, feeds)
+        assert any("attention" in name for name in tactics_of(engine, feeds))
         assert_close(y, reference(model, feeds)["y"], TOLERANCES[precision])
         np.testing.assert_array_equal(y, alone.run(feeds)["y"])
+
+
+@pytest.mark.parametrize("masked", [-np.inf, np.finfo(np.float32).min])
+def test_attention_under_causal_and_padding_masks(masked):
+    model = attention_model([2, 1, "s", "t"], 8, 8)
+    engine = build(model)
+    for size in (30, 600):
+        feeds = {name: normal(2, 2, size, 8, seed=seed) for seed, name in enumerate("qkv")}
+        seen = np.tri(size, dtype=bool) & (np.arange(size) < np.reshape([size, size // 3], (2, 1, 1, 1)))
+        seen[0, 0, 5] = masked == -np.inf  # a row with every key masked, where that has a meaning
+        feeds["bias"] = np.where(seen, 0, masked).astype(np.float32)
+        assert_close(engine.run(feeds), reference(model, feeds))
 
 
 def test_attention_is_nan_just_where_softmax_is():

@@ -27,7 +27,8 @@ typedef struct {
   pthread_t handle;
 } member;
 
-struct bn_pool {
+// Fields that different threads write lie on cache lines of their own.
+struct bn_pool {  // NOLINT(clang-analyzer-optin.performance.Padding)
   int threads;
   member *members;   // the caller is the first
   int started;       // members with a thread, the caller included

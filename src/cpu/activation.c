@@ -14,8 +14,8 @@ typedef struct {
 
 typedef struct {
   bool known;
-  cubic plain, gated, argument;
   bn_activation_kind gate;  // or none, and then `gated` is 0
+  cubic plain, gated, argument;
   double low, high;
 } form;
 
@@ -116,7 +116,8 @@ static bn_activation activation_of(const form *f) {
 static form form_of(const bn_operation *steps, const form *forms, int x, int index) {
   if (index < 0) return (form){true};
   const bn_instruction *is = &steps[index].is;
-  if (is->opcode == BN_LITERAL) return (form){isfinite(steps[index].literal.float32), {{steps[index].literal.float32}}};
+  if (is->opcode == BN_LITERAL)
+    return (form){isfinite(steps[index].literal.float32), .plain = {{steps[index].literal.float32}}};
   return index >= x ? forms[index - x] : (form){0};
 }
 
@@ -124,7 +125,7 @@ void bn_find_activations(bn_operation *steps, int count) {
   // An earlier x takes in more of a chain, so the first to match an instruction keeps it.
   for (int x = 0; x < count; x++) {
     if (steps[x].is.type != BURNISH_FLOAT32 || steps[x].is.opcode == BN_LITERAL) continue;
-    form forms[REACH] = {{true, identity}};
+    form forms[REACH] = {{true, .plain = identity}};
     for (int i = x + 1; i < BN_MIN(count, x + REACH); i++) {
       bn_instruction *is = &steps[i].is;
       if (is->opcode != BN_APPLY || is->type != BURNISH_FLOAT32 || is->function == BN_SELECT_FN) continue;

@@ -6,13 +6,22 @@
 #include "cpu/geometry.h"
 
 #define KEY_BLOCK 512
-#define QUERY_BLOCK 256
+#define QUERY_BLOCK 264
 // Queries are scored this many at a time.
 #define STRIP 24
+// A key whose bias is this low has a weight of exactly 0, beside any key whose bias is not.
+#define MASKED (-1e30F)
+
+typedef struct {
+  bn_cpu_kernel base;
+  bool pairs;  // scores are bfloat16 dot products
+} attention_kernel;
 
 typedef struct {
   bn_strided q, k, v, bias;
   int64_t heads, queries, keys, depth, width;
+  int64_t steps;  // along the depth
+  bool pairs;
   int64_t scores_row;
   size_t packed_k, packed_v, widened_q, scores, sums, out, scratch;
 } attention_layout;
@@ -40,6 +49,16 @@ static void offer(const bn_cpu *cpu, const bn_group *groups, int count, bn_offer
   if (groups->kind != BN_ATTENTION_GROUP) return;
   double seconds = bn_cpu_seconds(cpu, 1.3 * bn_group_flops(groups), bn_group_bytes(groups));
   bn_offer(offers, (bn_tactic){.span = 1, .estimate = seconds}, "attention");
+  bool even = groups->operands[0].dims[3]->multiple % 2 == 0;
+  for (int i = 0; i < 2; i++) even &= groups->operands[i].at.strides[2]->multiple % 2 == 0;
+  if (cpu->has_pairs && even && groups->operands[0].buffer->type == BURNISH_BFLOAT16)
+    bn_offer(offers, (bn_tactic){.span = 1, .estimate = 0.8 * seconds, .rounding = BN_PAIRS_ROUNDING},
+             "attention, bf16 pairs");
+}
+
+static void prepare(bn_cpu_kernel *kernel, bn_arena *arena, const bn_tactic *tactic, bn_weights *weights) {
+  (void)arena, (void)weights;
+  ((attention_kernel *)kernel)->pairs = tactic->rounding == BN_PAIRS_ROUNDING;
 }
 
 static attention_layout layout_of(const bn_cpu_kernel *kernel, const int64_t *symbols) {
@@ -52,6 +71,8 @@ static attention_layout layout_of(const bn_cpu_kernel *kernel, const int64_t *sy
   l.keys = l.k.dims[2];
   l.depth = l.q.dims[3];
   l.width = l.v.dims[3];
+  l.pairs = ((const attention_kernel *)kernel)->pairs;
+  l.steps = l.pairs ? l.depth / 2 : l.depth;
   int64_t lanes = kernel->cpu->isa->lanes, keys = BN_ROUND_UP(BN_MIN(l.keys, KEY_BLOCK), lanes);
   int64_t queries = BN_MIN(l.queries, QUERY_BLOCK);
   l.scores_row = keys + lanes;  // rows a power of two apart would share cache sets
@@ -72,7 +93,7 @@ static bn_job *bind(const bn_cpu_kernel *kernel, bn_arena *arena, const int64_t 
   attention_job *job = BN_NEW(arena, attention_job, 1);
   job->layout = layout_of(kernel, symbols);
   const attention_layout *l = &job->layout;
-  job->blocks = bn_block_count(kernel->cpu, l->queries, QUERY_BLOCK, STRIP, l->heads);
+  job->blocks = bn_block_count(kernel->cpu, BN_CEIL_DIV(l->queries, STRIP), QUERY_BLOCK / STRIP, 1, l->heads);
   job->base.units = l->heads * job->blocks;
   double scores = (double)l->heads * (double)(l->queries + 4) * (double)l->keys / kernel->cpu->isa->lanes;
   job->base.cycles = scores * (double)(l->depth + l->width + 32) / 2;
@@ -85,6 +106,11 @@ static bn_matrix part_of(const attention_block *b, const bn_strided *operand, in
   int64_t heads = b->l->q.dims[1], head = b->head % heads / (heads / operand->dims[1]);  // keys may have fewer heads
   int64_t offset = b->head / heads * strides[0] + head * strides[1] + row * strides[2] + column * strides[3];
   return (bn_matrix){(void *)bn_operand_at(operand, b->worker, offset), operand->type, strides[2], strides[3]};
+}
+
+// Pairs move as if each were a float32.
+static bn_matrix in_steps(const attention_layout *l, bn_matrix x) {
+  return l->pairs ? (bn_matrix){x.data, BURNISH_FLOAT32, x.row / 2, 1} : x;
 }
 
 static float *scratch_at(const attention_block *b, size_t offset) { return (float *)(b->worker->scratch + offset); }
@@ -104,15 +130,17 @@ static void pack_panels(const bn_isa *isa, float *to, bn_matrix from, int64_t de
   }
 }
 
-// out = a times the packed panels, added to what is there if `adds`.
-static void multiply(const bn_isa *isa, bn_tile out, bool adds, bn_tile a, const float *panels, int64_t rows,
-                     int64_t depth, int64_t columns) {
-  for (int64_t first = 0, count; first < columns; first += count) {
+// Runs `m` on each of the panels that pack_panels made of a matrix of that size. It may take only their first part.
+static void multiply(const bn_isa *isa, bn_matmul m, const float *panels, int64_t depth, int64_t columns) {
+  bn_finish whole = m.finish;
+  for (int64_t first = 0, count; first < whole.columns; first += count) {
     count = panel_columns(isa, first, columns);
-    bn_rows corner = {(float *)out.data + first, out.row};
-    isa->matmul(&(bn_matmul){rows, 1, depth, .a = a.data, .a_row = a.row, .b = panels + first * depth,
-                             .b_row = BN_ROUND_UP(count, isa->lanes),
-                             .finish = {corner, count, .addend = adds ? corner : (bn_rows){0}}});
+    m.b = panels + first * depth;
+    m.b_row = BN_ROUND_UP(count, isa->lanes);
+    m.finish.columns = BN_MIN(count, whole.columns - first);
+    m.finish.out.data = (float *)whole.out.data + first;
+    if (whole.addend.data) m.finish.addend = m.finish.out;
+    isa->matmul(&m);
   }
 }
 
@@ -124,23 +152,53 @@ static void scale_rows(const bn_isa *isa, bn_tile to, bn_tile from, float *facto
   isa->functions[BN_MUL_FN](to, (bn_tile[]){from, {factors, 1, 0}}, rows, columns);
 }
 
+// How many of a block's keys matter to a strip: under a causal mask or padding, the last few do not.
+static int64_t unmasked_keys(const attention_block *b, bn_tile bias, int64_t row, int64_t rows, int64_t keys) {
+  if (!bias.column || !(((const float *)bias.data)[(rows - 1) * bias.row + keys - 1] <= MASKED)) return keys;
+  float highest[KEY_BLOCK];
+  int64_t count = keys, distinct = bias.row ? rows : 1;
+  b->isa->fold_columns(BN_MAX_FN, -INFINITY, highest, bias, distinct, keys);
+  while (count && highest[count - 1] <= MASKED) count--;
+  // A row with no other keys spreads its weight over the masked ones.
+  b->isa->fold_rows(BN_MAX_FN, -INFINITY, highest, bias, distinct, count);
+  for (int64_t r = 0; r < rows; r++) {
+    if (highest[bias.row ? r : 0] <= MASKED && b->peaks[row + r] <= MASKED) return keys;
+  }
+  return count;
+}
+
 static void attend(const attention_block *b, int64_t row, int64_t rows, int64_t key, int64_t keys) {
   const attention_layout *l = b->l;
   float corrections[STRIP], *scores = scratch_at(b, l->scores);
-  bn_tile tile = {scores, l->scores_row, 1}, out = from_row(b->out, row), bias = {0};
-  multiply(b->isa, tile, false, from_row(b->q, row), scratch_at(b, l->packed_k), rows, l->depth, keys);
+  bn_tile out = from_row(b->out, row), bias = {0};
   if (l->bias.rank) {
     bn_matrix from = part_of(b, &l->bias, b->query + row, key);
     bias = (bn_tile){from.data, from.row, from.column};
     if (from.column != 0 && from.column != 1) {
-      bias = from_row(tile, STRIP);
+      bias = (bn_tile){scores + STRIP * l->scores_row, l->scores_row, 1};
       bn_read_matrix(b->isa, bias.data, bias.row, from, rows, keys);
     }
   }
-  b->isa->softmax(&(bn_softmax){scores, l->scores_row, rows, keys, (float)b->kernel->group->node->with.scale, bias,
+  int64_t count = unmasked_keys(b, bias, row, rows, keys);
+  if (!count) return;
+  bn_matmul scoring = {rows,
+                       1,
+                       l->steps,
+                       .a = from_row(b->q, row).data,
+                       .a_row = b->q.row,
+                       .pairs = l->pairs,
+                       .finish = {{scores, l->scores_row}, count}};
+  multiply(b->isa, scoring, scratch_at(b, l->packed_k), l->steps, keys);
+  b->isa->softmax(&(bn_softmax){scores, l->scores_row, rows, count, (float)b->kernel->group->node->with.scale, bias,
                                 b->peaks + row, b->sums + row, corrections});
   if (key) scale_rows(b->isa, out, out, corrections, rows, l->width);
-  multiply(b->isa, out, key > 0, tile, scratch_at(b, l->packed_v), rows, keys, l->width);
+  bn_matmul mixing = {rows,
+                      1,
+                      count,
+                      .a = scores,
+                      .a_row = l->scores_row,
+                      .finish = {{out.data, out.row}, l->width, .addend = {key ? out.data : NULL}}};
+  multiply(b->isa, mixing, scratch_at(b, l->packed_v), keys, l->width);
 }
 
 static void write_result(const attention_block *b) {
@@ -165,20 +223,21 @@ static void run(const bn_job *base, const bn_worker *worker, int64_t unit) {
   const attention_job *job = (const attention_job *)base;
   const attention_layout *l = &job->layout;
   attention_block b = {l, worker, job->base.kernel, job->base.kernel->cpu->isa, unit / job->blocks};
-  b.query = bn_part_start(l->queries, job->blocks, unit % job->blocks);
-  b.queries = bn_part_start(l->queries, job->blocks, unit % job->blocks + 1) - b.query;
-  b.q = (bn_tile){scratch_at(&b, l->widened_q), l->depth, 1};
+  int64_t strips = BN_CEIL_DIV(l->queries, STRIP);
+  b.query = STRIP * bn_part_start(strips, job->blocks, unit % job->blocks);
+  b.queries = BN_MIN(l->queries, STRIP * bn_part_start(strips, job->blocks, unit % job->blocks + 1)) - b.query;
+  b.q = (bn_tile){scratch_at(&b, l->widened_q), l->steps, 1};
   b.out = (bn_tile){scratch_at(&b, l->out), l->width, 1};
   b.peaks = scratch_at(&b, l->sums);
   b.sums = b.peaks + b.queries;
-  bn_read_matrix(b.isa, b.q.data, b.q.row, part_of(&b, &l->q, b.query, 0), b.queries, l->depth);
+  bn_read_matrix(b.isa, b.q.data, b.q.row, in_steps(l, part_of(&b, &l->q, b.query, 0)), b.queries, l->steps);
   for (int64_t r = 0; r < b.queries; r++) b.peaks[r] = -INFINITY, b.sums[r] = 0;
   for (int64_t key = 0; key < l->keys; key += KEY_BLOCK) {
     int64_t keys = BN_MIN(KEY_BLOCK, l->keys - key);
     int64_t key_head = b.head / (l->q.dims[1] / l->k.dims[1]);
     if (l->keys > KEY_BLOCK || *worker->staged != key_head || l->k.dims[1] != l->v.dims[1]) {
-      bn_matrix k = part_of(&b, &l->k, key, 0);
-      pack_panels(b.isa, scratch_at(&b, l->packed_k), (bn_matrix){k.data, k.type, k.column, k.row}, l->depth, keys);
+      bn_matrix k = in_steps(l, part_of(&b, &l->k, key, 0));
+      pack_panels(b.isa, scratch_at(&b, l->packed_k), (bn_matrix){k.data, k.type, k.column, k.row}, l->steps, keys);
       pack_panels(b.isa, scratch_at(&b, l->packed_v), part_of(&b, &l->v, key, 0), keys, l->width);
       *worker->staged = key_head;
     }
@@ -187,4 +246,4 @@ static void run(const bn_job *base, const bn_worker *worker, int64_t unit) {
   write_result(&b);
 }
 
-const bn_family bn_attention_family = {sizeof(bn_cpu_kernel), offer, NULL, scratch_size, bind, run};
+const bn_family bn_attention_family = {sizeof(attention_kernel), offer, prepare, scratch_size, bind, run};

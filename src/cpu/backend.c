@@ -264,7 +264,7 @@ enum { BASELINE, AVX2, AVX512, AVX512_BF16 };
 
 static int allowed_level(void) {
   static const char *const names[] = {"baseline", "avx2", "avx512", "avx512_bf16"};
-  const char *cap = getenv("BURNISH_CPU_ISA");  // NOLINT(concurrency-mt-unsafe)
+  const char *cap = getenv("BURNISH_CPU_ISA");
   if (!cap || !*cap) return AVX512_BF16;
   for (int level = 0; level < BN_COUNT(names); level++) {
     if (!strcmp(cap, names[level])) return level;

@@ -129,7 +129,7 @@ static inline size_t bn_reserve(size_t *used, size_t size) {
 
 // An element's address, which need not lie inside the memory at `base`.
 static inline void *bn_element(const void *base, int64_t index, size_t size) {
-  return (void *)((uintptr_t)base + (uintptr_t)index * size);  // NOLINT(performance-no-int-to-ptr)
+  return (void *)((uintptr_t)base + (uintptr_t)index * size);
 }
 
 // With NULL symbols, the typical size.

@@ -157,9 +157,10 @@ static bool joins_taps(const bn_group *group) {
 
 // The cycles that one row takes, at two multiply-adds and two loads a cycle.
 static double row_cycles(const bn_isa *isa, const bn_geometry *shape, int vectors, bn_rounding rounding) {
-  int64_t all = BN_CEIL_DIV(shape->columns, isa->lanes);
-  double depth = (double)(shape->y.taps * shape->x.taps * shape->channels), panels = (double)BN_CEIL_DIV(all, vectors);
-  double cycles = (double)shape->groups * depth * ((double)all / 2 + 0.05 * panels + (all % vectors == 1 ? 0.1 : 0));
+  int64_t all = BN_CEIL_DIV(shape->columns, isa->lanes), panels = BN_CEIL_DIV(all, vectors);
+  double depth = (double)(shape->y.taps * shape->x.taps * shape->channels);
+  double cycles =
+      (double)shape->groups * depth * ((double)all / 2 + 0.05 * (double)panels + (all % vectors == 1 ? 0.1 : 0));
   if (rounding == BN_TRIPLES_ROUNDING)
     return (isa->lanes == 16 ? 0.76 : 0.88) * cycles + 2 * (double)all + 5 * depth / isa->lanes + 30;
   return rounding == BN_PAIRS_ROUNDING ? 0.55 * cycles : cycles;
@@ -243,8 +244,8 @@ static bn_job *bind(const bn_cpu_kernel *base, bn_arena *arena, const int64_t *s
   int64_t across = shape->batch * shape->groups * l->panels;
   job->blocks = bn_block_count(base->cpu, shape->rows, l->block_rows, 12, across);
   job->base.units = job->blocks * across;
-  double steps = (double)(shape->batch * shape->groups * BN_CEIL_DIV(shape->columns, base->cpu->isa->lanes)) *
-                 (double)(l->segments * l->length + 4);
+  int64_t vectors = shape->batch * shape->groups * BN_CEIL_DIV(shape->columns, base->cpu->isa->lanes);
+  double steps = (double)vectors * (double)(l->segments * l->length + 4);
   job->base.cycles = steps * (double)(shape->rows + 4) / 2;
   return &job->base;
 }

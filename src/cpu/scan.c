@@ -43,8 +43,8 @@ static void scan_strip(const scan_job *job, const bn_worker *worker, int64_t fir
   const bn_cpu_kernel *kernel = job->base.kernel;
   const bn_buffer *result = kernel->group->result;
   bool sums = kernel->group->node->with.function == BN_ADD_FN;
-  int64_t length = job->x.dims[1], inner = job->x.dims[2], integers[WIDTH];
-  double reals[WIDTH];
+  int64_t length = job->x.dims[1], inner = job->x.dims[2], integers[WIDTH] = {0};
+  double reals[WIDTH] = {0};
   void *values = worker->scratch;
   for (int64_t row = 0; row < length; row += POINTS / width) {
     int64_t rows = BN_MIN(POINTS / width, length - row), at = first + row * inner;

@@ -49,8 +49,8 @@ static void offer_side(const bn_cpu *cpu, const bn_group *group, bn_offers *offe
   const bn_isa *isa = cpu->isa;
   bn_geometry shape = bn_geometry_of(group, NULL);
   int64_t tiles = shape.input.dims[0] * BN_CEIL_DIV(shape.y.out_size, side) * BN_CEIL_DIV(shape.x.out_size, side);
-  double points = (side + 2) * (side + 2), in = (double)shape.channels,
-         out = (double)BN_ROUND_UP(shape.columns, isa->lanes);
+  int64_t width = BN_ROUND_UP(shape.columns, isa->lanes);
+  double points = (side + 2) * (side + 2), in = (double)shape.channels, out = (double)width;
   // Transforming a point costs about as much as twelve multiply-adds.
   double flops = 2 * points * (double)tiles * (in * out + 12 * (in + out));
   double bytes = bn_group_bytes(group) + (points - 9) * in * out * sizeof(float);

@@ -27,12 +27,12 @@ INLINE void slide_window(tile_sums sums, const float *input, int64_t step, uint3
                          const float *weights, int turn, window_form form) {
   vfloat factors[MAX_TAPS];
   vint order = lane_numbers() ^ turn;
-  UNROLLED for (int t = 0; t < form.taps; t++) factors[t] = load(weights + (int64_t)t * LANES);
+  EACH_OF(t, form.taps) factors[t] = load(weights + (int64_t)t * LANES);
   UNROLLED for (int j = 0; j < inputs_of(form); j++, input = walk(input, step)) {
     if (__builtin_expect(!(inside >> j & 1), 0)) continue;
     vfloat x = load_first(input, lanes);
     if (form.grouped) x = permute(x, order);
-    UNROLLED for (int t = 0; t < form.taps; t++) {
+    EACH_OF(t, form.taps) {
       int pixel = (j - t) / form.stride;
       if (j >= t && (j - t) % form.stride == 0 && pixel < MAX_ROWS)
         sums[pixel][0] = fmadd(x, factors[t], sums[pixel][0]);

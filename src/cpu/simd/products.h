@@ -6,8 +6,8 @@
 
 #define MAX_ROWS 8
 #define MAX_VECTORS 4
-#define EACH_ROW(r) UNROLLED for (int r = 0; r < rows; r++)
-#define EACH_VECTOR(v) UNROLLED for (int v = 0; v < vectors; v++)
+#define EACH_ROW(r) EACH_OF(r, rows)
+#define EACH_VECTOR(v) EACH_OF(v, vectors)
 // The lanes that exist in vector v of a tile whose last vector has `last`.
 #define LANES_OF(v) ((v) == vectors - 1 ? last : LANES)
 
@@ -106,9 +106,7 @@ typedef struct {
   uintptr_t address, step;
 } lookahead;
 
-INLINE void prefetch(uintptr_t address) {
-  __builtin_prefetch((const void *)address, 0, 2);  // NOLINT(performance-no-int-to-ptr)
-}
+INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
 
 INLINE void multiply_step(tile_sums sums, const float *const *a, int64_t k, const float *b, int rows, int vectors,
                           bool pairs) {

@@ -9,11 +9,11 @@ typedef vfloat (*vector_function)(vfloat a, vfloat b, vfloat c, const bn_activat
 INLINE void map_tile(bn_tile out, const bn_tile *args, int arity, int64_t rows, int64_t columns,
                      vector_function function, const bn_activation *with) {
   bn_tile in[3];
-  UNROLLED for (int i = 0; i < arity; i++) in[i] = args[i];
+  EACH_OF(i, arity) in[i] = args[i];
   for (int64_t r = 0; r < rows; r++) {
     vfloat copies[3], x[3] = {0};
     const float *from[3];
-    UNROLLED for (int i = 0; i < arity; i++) {
+    EACH_OF(i, arity) {
       from[i] = (const float *)in[i].data + r * in[i].row;
       if (in[i].column) continue;
       copies[i] = broadcast(from[i]);
@@ -22,14 +22,14 @@ INLINE void map_tile(bn_tile out, const bn_tile *args, int arity, int64_t rows, 
     float *to = (float *)out.data + r * out.row;
     int64_t left = columns;
     for (; left >= LANES; left -= LANES, to += LANES) {
-      UNROLLED for (int i = 0; i < arity; i++) {
+      EACH_OF(i, arity) {
         x[i] = load(from[i]);
         from[i] += in[i].column * LANES;
       }
       store(to, function(x[0], x[1], x[2], with));
     }
     if (!left) continue;
-    UNROLLED for (int i = 0; i < arity; i++) x[i] = load_first(from[i], left);
+    EACH_OF(i, arity) x[i] = load_first(from[i], left);
     store_first(to, function(x[0], x[1], x[2], with), left);
   }
 }
@@ -113,9 +113,7 @@ INLINE vfloat fold_vectors(const float *from, int64_t step, int64_t count, int64
   vfloat part[PARTIALS] = {start, start, start, start};
   int64_t i = 0;
   for (; i + PARTIALS <= count; i += PARTIALS) {
-    UNROLLED for (int p = 0; p < PARTIALS; p++) {
-      part[p] = function(part[p], load_first(from + (i + p) * step, lanes), start, NULL);
-    }
+    EACH_OF(p, PARTIALS) { part[p] = function(part[p], load_first(from + (i + p) * step, lanes), start, NULL); }
   }
   for (; i < count; i++) part[0] = function(part[0], load_first(from + i * step, lanes), start, NULL);
   return function(function(part[0], part[1], start, NULL), function(part[2], part[3], start, NULL), start, NULL);
@@ -161,16 +159,14 @@ static void transpose(float *to, int64_t to_row, const float *from, int64_t from
     for (int64_t r = 0; r < rows; r += LANES) {
       int64_t height = BN_MIN(LANES, rows - r), width = BN_MIN(LANES, columns - c);
       vfloat x[LANES], zipped[LANES];
-      UNROLLED for (int i = 0; i < LANES; i++) {
-        x[i] = i < width ? load_first(from + (c + i) * from_column + r, height) : splat(0);
-      }
+      EACH_OF(i, LANES) { x[i] = i < width ? load_first(from + (c + i) * from_column + r, height) : splat(0); }
       UNROLLED for (int round = 1; round < LANES; round *= 2) {
-        UNROLLED for (int i = 0; i < LANES; i++) {
+        EACH_OF(i, LANES) {
           zipped[i] = i % 2 ? zip_high(x[i / 2], x[(i + LANES) / 2]) : zip_low(x[i / 2], x[(i + LANES) / 2]);
         }
-        UNROLLED for (int i = 0; i < LANES; i++) x[i] = zipped[i];
+        EACH_OF(i, LANES) x[i] = zipped[i];
       }
-      UNROLLED for (int i = 0; i < LANES; i++) {
+      EACH_OF(i, LANES) {
         if (i < height) store_first(to + (r + i) * to_row + c, x[i], width);
       }
     }

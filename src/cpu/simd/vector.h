@@ -38,6 +38,8 @@
 #define UNROLLED _Pragma("GCC unroll 32")
 #endif
 
+#define EACH_OF(i, count) UNROLLED for (int i = 0; (i) < (count); (i)++)  // NOLINT(bugprone-macro-parentheses)
+
 typedef float vfloat __attribute__((vector_size(4 * LANES)));
 typedef int32_t vint __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vuint __attribute__((vector_size(4 * LANES)));
@@ -53,9 +55,7 @@ INLINE uintptr_t opaque(uintptr_t value) {
   return value;
 }
 // The address so many bytes on, which need not lie inside any array.
-INLINE void *walk(const void *from, int64_t bytes) {
-  return (void *)opaque((uintptr_t)from + bytes);  // NOLINT(performance-no-int-to-ptr)
-}
+INLINE void *walk(const void *from, int64_t bytes) { return (void *)opaque((uintptr_t)from + bytes); }
 
 INLINE vfloat splat(float value) { return value - (vfloat){0}; }
 INLINE vfloat load(const float *from) { return *(const vfloat_in_memory *)from; }
@@ -194,14 +194,15 @@ INLINE vfloat zip_low(vfloat a, vfloat b) { return SHUFFLE(a, b, ZIP_LOW); }
 INLINE vfloat zip_high(vfloat a, vfloat b) { return SHUFFLE(a, b, ZIP_HIGH); }
 
 INLINE vfloat clamp(vfloat x, float low, float high) { return at_most(at_least(x, splat(low)), splat(high)); }
+INLINE vint is_number(vfloat x) { return x == x; }  // NOLINT(misc-redundant-expression)
 // These give NaN if either operand is NaN.
-INLINE vfloat maximum(vfloat a, vfloat b) { return choose(b == b, at_least(a, b), b); }
-INLINE vfloat minimum(vfloat a, vfloat b) { return choose(b == b, at_most(a, b), b); }
+INLINE vfloat maximum(vfloat a, vfloat b) { return choose(is_number(b), at_least(a, b), b); }
+INLINE vfloat minimum(vfloat a, vfloat b) { return choose(is_number(b), at_most(a, b), b); }
 
 INLINE vfloat from_bfloat16(vhalf x) { return (vfloat)(__builtin_convertvector(x, vuint) << 16); }
 INLINE vhalf to_bfloat16(vfloat x) {
   vuint bits = (vuint)x, nearest = bits + 0x7fff + (bits >> 16 & 1);
-  return __builtin_convertvector((vuint)choose(x == x, (vfloat)nearest, (vfloat)(bits | 0x400000)) >> 16, vhalf);
+  return __builtin_convertvector((vuint)choose(is_number(x), (vfloat)nearest, (vfloat)(bits | 0x400000)) >> 16, vhalf);
 }
 
 // From float32, or if `narrow` from bfloat16.

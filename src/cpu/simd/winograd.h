@@ -52,8 +52,6 @@ INLINE void turn_output(vfloat *m, int side) {
   m[3] = plus_times(plus_times(m[5], P * P * P, p_odd), Q * Q * Q, q_odd);
 }
 
-#define EACH_OF(i, count) UNROLLED for (int i = 0; i < (count); i++)
-
 // Turns the rows of `columns`, of which each has `count` entries, and stores all the points.
 INLINE void turn_rows(float *to, int64_t point_step, vfloat columns[][MAX_SPAN], int count, int side,
                       void (*turn)(vfloat *line, int side)) {
