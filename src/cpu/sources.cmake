@@ -12,6 +12,6 @@ endfunction()
 
 burnish_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  burnish_instruction_set(avx2 -mavx2 -mfma -mf16c)
-  burnish_instruction_set(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c)
+  burnish_instruction_set(avx2 -mavx2 -mfma -mf16c -mprfchw)
+  burnish_instruction_set(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c -mprfchw)
 endif()

@@ -6,6 +6,8 @@
 
 #define MAX_ROWS 8
 #define MAX_VECTORS 4
+// A shorter tile would not hide the fetching of its own results.
+#define STEPS_TO_PREFETCH 48
 #define EACH_ROW(r) EACH_OF(r, rows)
 #define EACH_VECTOR(v) EACH_OF(v, vectors)
 // The lanes that exist in vector v of a tile whose last vector has `last`.
@@ -164,6 +166,20 @@ typedef void (*tile_kernels[MAX_VECTORS + 1][MAX_ROWS + 1])(const bn_matmul *m, 
 TILE_SHAPES(DEFINE_TILE)
 PAIRS_TILE_SHAPES(DEFINE_PAIRS_TILE)
 
+// Asks early for the lines that a tile's end will touch.
+INLINE void prefetch_rows(bn_rows from, int64_t row, int64_t rows, int64_t columns, bool writing) {
+  int64_t size = from.narrow ? 2 : 4;
+  const char *line = bn_rows_from(from, row).data;
+  for (int64_t r = 0; r < rows; r++, line = walk(line, from.row * size)) {
+    for (int64_t at = 0; at < columns * size; at += 64) {
+      if (writing)
+        __builtin_prefetch(line + at, 1);
+      else
+        __builtin_prefetch(line + at);
+    }
+  }
+}
+
 // The rows are shared evenly between the tiles, since a tile of very few rows cannot keep the processor busy.
 INLINE void run_tiles(const bn_matmul *m, const tile_kernels kernels, const int *tile_rows) {
   int64_t vectors = BN_CEIL_DIV(m->finish.columns, LANES), tiles = BN_CEIL_DIV(m->rows, tile_rows[vectors]);
@@ -173,6 +189,11 @@ INLINE void run_tiles(const bn_matmul *m, const tile_kernels kernels, const int 
   ahead.step = BN_MIN(ahead.step, 64);
   for (int64_t tile = 0, row = 0; tile < tiles; tile++, ahead.address += steps * ahead.step) {
     int64_t rows = least + (tile < taller);
+    if (steps >= STEPS_TO_PREFETCH) {
+      prefetch_rows(m->finish.out, row, rows, m->finish.columns, true);
+      if (m->finish.addend.data && m->finish.addend.data != m->finish.out.data)
+        prefetch_rows(m->finish.addend, row, rows, m->finish.columns, false);
+    }
     kernels[vectors][rows](m, row, ahead);
     finish_in_cache(&m->finish, row, rows);
     row += rows;
