@@ -78,6 +78,9 @@ static void balance_rows(float *to, int64_t to_row, bn_tile from, int64_t rows, 
       vfloat squares = splat(0), products = splat(0);
       int64_t k = 0;
       for (; k + LANES < depth; k += LANES) {
+        // Rows often lie in another core's cache, and the block in none.
+        __builtin_prefetch(walk(a + k, from.row * 4 * MAX_VECTORS), 0, 2);
+        __builtin_prefetch(to + r * to_row + k, 1);
         vfloat x = load(a + k), scaled = x * load(factors + k);
         squares += scaled * scaled;
         products += x * load(pair_factors + k) * load(a + k + 1);
