@@ -58,9 +58,9 @@ def test_other_operand_types_are_right(name, precision):
 
 
 VARIANTS = [
-    *itertools.product(["mlp", "conv"], ["split 2", "split 4", "rows to 2", "g2", "mma.sync 128x128", "x8 s"]),
+    *itertools.product(["mlp", "conv"], ["split 2", "split 4", "to 2", "exclusive", "g2", "mma.sync 128x128", "x8 s"]),
     *itertools.product(
-        LARGE, ["ping-pong x1", "ping-pong x2", "persistent x1", "deferred", "weights to 2", "rows to 2", "256"]
+        LARGE, ["ping-pong x1", "ping-pong x2", "persistent x1", "weights to 2", "rows to 2", "256"]
     ),
     *itertools.product(MANY_HEADS, ["qkv"]),
     ("inverted_residual", "prologue"),

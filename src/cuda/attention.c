@@ -131,7 +131,7 @@ static void offer_flash(const bn_cuda *cuda, const bn_group *group, int count, b
                     settings.warps_q, settings.warps_k, warp_keys)
           ->rounding = warp_keys + settings.warps_k;
     }
-  bn_cuda_shortlist(cuda, offers, first, 6);
+  bn_cuda_shortlist(cuda, offers, first, 5);
 }
 
 const bn_family bn_cuda_attention_family = {offer_flash, write_flash};

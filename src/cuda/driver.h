@@ -30,6 +30,10 @@ typedef struct {
   void *kernel, *context;
 } bn_kernel_node;
 
+typedef struct {
+  uint8_t from_port, to_port, type, reserved[5];
+} bn_graph_edge;
+
 enum {
   BN_CU_OUT_OF_MEMORY = 2,
   BN_CU_PROCESSOR_COUNT = 16,
@@ -41,8 +45,8 @@ enum {
   BN_CU_FUNCTION_CARVEOUT = 9,
 
   BN_CU_LAUNCH_OVERLAPS = 6,
-  BN_CU_STREAM_NON_BLOCKING = 1,
-  BN_CU_CAPTURE_THREAD_LOCAL = 1,
+  BN_CU_PORT_PROGRAMMATIC = 1,
+  BN_CU_EDGE_PROGRAMMATIC = 1,
   BN_CU_HOST_PORTABLE_MAPPED = 3,
   BN_CU_MAP_UINT16 = 1,
   BN_CU_MAP_TFLOAT32 = 11,
@@ -75,13 +79,11 @@ enum {
   X(cuModuleGetFunction, void **, void *, const char *)                                                              \
   X(cuFuncSetAttribute, void *, int, int)                                                                            \
   X(cuLaunchKernelEx, const bn_launch_config *, void *, void **, void **)                                            \
-  X(cuStreamCreate, void **, unsigned)                                                                               \
-  X(cuStreamDestroy, void *)                                                                                         \
   X(cuStreamSynchronize, void *)                                                                                     \
   X(cuStreamIsCapturing, void *, int *)                                                                              \
-  X(cuStreamBeginCapture, void *, int)                                                                               \
-  X(cuStreamEndCapture, void *, void **)                                                                             \
-  X(cuStreamGetCaptureInfo, void *, int *, uint64_t *, void **, void *const **, const void **, size_t *)             \
+  X(cuGraphCreate, void **, unsigned)                                                                                \
+  X(cuGraphAddKernelNode, void **, void *, void *const *, size_t, const bn_kernel_node *)                            \
+  X(cuGraphAddDependencies, void *, void *const *, void *const *, const bn_graph_edge *, size_t)                     \
   X(cuGraphInstantiateWithFlags, void **, void *, unsigned long long)                                                \
   X(cuGraphExecKernelNodeSetParams, void *, void *, const bn_kernel_node *)                                          \
   X(cuGraphLaunch, void *, void *)                                                                                   \

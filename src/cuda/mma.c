@@ -168,11 +168,10 @@ static void offer_shapes(const bn_cuda *cuda, const bn_product *product, const b
     tactic->span += settings.has_prologue;
     tactic->rounding = settings.warps_k;
   }
-  bool large = bn_group_flops(product->group) > 2e9 && cuda->has_wgmma && uses_tensor_cores(product);
-  bn_cuda_shortlist(cuda, offers, first,
-                    large                                                         ? 1
-                    : prologue || (cuda->has_wgmma && uses_tensor_cores(product)) ? 3
-                                                                                  : 5);
+  // Where wgmma competes, these win only over a short depth or few rows.
+  bool has_rival = cuda->has_wgmma && uses_tensor_cores(product) && product->b->packed && !prologue;
+  bool may_win = product->depth->typical <= 256 || product->rows->typical <= 32;
+  bn_cuda_shortlist(cuda, offers, first, has_rival ? 1 + may_win : prologue ? 3 : 5);
 }
 
 static bool can_be_prologue(const bn_group *groups, const bn_product *product) {

@@ -79,23 +79,16 @@ static void add_step(bn_recording *recording, const bn_cuda_kernel *kernel, int 
 
 // ---- Graphs
 
-static int launch_step(const bn_cuda *cuda, const bn_step *step, bool follows_step, void *stream) {
+static void launch_step(const bn_cuda *cuda, const bn_step *step, bool follows_step, void *stream) {
   const bn_cuda_kernel *kernel = step->kernel;
   bn_launch_attribute overlap = {BN_CU_LAUNCH_OVERLAPS, {1}};
-  bn_launch_config config = {{step->blocks, 1, 1},          {kernel->threads, 1, 1}, kernel->shared, stream, &overlap,
-                             follows_step && cuda->overlaps};
-  return BN_TRY_DRIVER(cuda->context, cuLaunchKernelEx, &config, kernel->function, (void *[]){step->arguments}, NULL);
+  bn_launch_config config = {{step->blocks, 1, 1}, {kernel->threads, 1, 1}, kernel->shared, stream, &overlap, follows_step && cuda->overlaps};
+  BN_DRIVER(cuda->context, cuLaunchKernelEx, &config, kernel->function, (void *[]){step->arguments}, NULL);
 }
 
-static int capture_step(const bn_cuda *cuda, bn_step *step, bool follows_step, void *stream) {
-  int status, result = launch_step(cuda, step, follows_step, stream);
-  void *const *last = NULL;
-  const void *edges;
-  size_t count = 0;
-  if (!result)
-    result = BN_TRY_DRIVER(cuda->context, cuStreamGetCaptureInfo, stream, &status, NULL, NULL, &last, &edges, &count);
-  step->node = count ? last[count - 1] : NULL;
-  return result;
+static bn_kernel_node describe_node(bn_step *step) {
+  const bn_cuda_kernel *kernel = step->kernel;
+  return (bn_kernel_node){kernel->function, {step->blocks, 1, 1}, {kernel->threads, 1, 1}, kernel->shared, (void **)&step->arguments};
 }
 
 static void prefetch_weights(const bn_cuda *cuda, const bn_step *step, const bn_step *next) {
@@ -123,17 +116,19 @@ static void link_steps(const bn_cuda *cuda, bn_step *steps, int count) {
   }
 }
 
-void *bn_capture_steps(const bn_cuda *cuda, bn_arena *arena, bn_step *steps, int count) {
+// Node by node, because a stream capture breaks when any other thread waits for the device.
+void *bn_graph_of_steps(const bn_cuda *cuda, bn_arena *arena, bn_step *steps, int count) {
   link_steps(cuda, steps, count);
-  void *stream = NULL, *graph = NULL, *executable = NULL;
-  BN_DRIVER(cuda->context, cuStreamCreate, &stream, BN_CU_STREAM_NON_BLOCKING);
-  int result = BN_TRY_DRIVER(cuda->context, cuStreamBeginCapture, stream, BN_CU_CAPTURE_THREAD_LOCAL);
-  for (int i = 0; i < count && !result; i++) result = capture_step(cuda, &steps[i], i > 0, stream);
-  int ended = BN_TRY_DRIVER(cuda->context, cuStreamEndCapture, stream, &graph);
-  (void)BN_TRY_DRIVER(cuda->context, cuStreamDestroy, stream);
+  void *graph = NULL, *executable = NULL;
+  BN_DRIVER(cuda->context, cuGraphCreate, &graph, 0);
   // Patching names the nodes of the original graph, so that stays too.
-  if (graph) bn_cuda_own(cuda, arena, bn_driver.cuGraphDestroy, graph);
-  bn_check_driver(result ? result : ended, "capturing a graph");
+  bn_cuda_own(cuda, arena, bn_driver.cuGraphDestroy, graph);
+  const bn_graph_edge overlap = {BN_CU_PORT_PROGRAMMATIC, 0, BN_CU_EDGE_PROGRAMMATIC};
+  for (int i = 0; i < count; i++) {
+    bn_kernel_node node = describe_node(&steps[i]);
+    BN_DRIVER(cuda->context, cuGraphAddKernelNode, &steps[i].node, graph, NULL, 0, &node);
+    if (i) BN_DRIVER(cuda->context, cuGraphAddDependencies, graph, &steps[i - 1].node, &steps[i].node, cuda->overlaps ? &overlap : NULL, 1);
+  }
   BN_DRIVER(cuda->context, cuGraphInstantiateWithFlags, &executable, graph, 0);
   bn_cuda_own(cuda, arena, bn_driver.cuGraphExecDestroy, executable);
   return executable;
@@ -148,15 +143,13 @@ bn_recording *bn_cuda_record(bn_backend *backend, bn_arena *arena, bn_kernel *co
     if (bn_dim_evaluate(kernel->results, frame->symbols) > 0) add_step(recording, kernel, i, frame);
   }
   if (recording->step_count)
-    recording->graph = bn_capture_steps(recording->cuda, arena, recording->steps, recording->step_count);
+    recording->graph = bn_graph_of_steps(recording->cuda, arena, recording->steps, recording->step_count);
   return recording;
 }
 
-static void patch(const bn_recording *recording, const bn_step *step) {
-  const bn_cuda_kernel *kernel = step->kernel;
-  bn_kernel_node node = {
-      kernel->function, {step->blocks, 1, 1}, {kernel->threads, 1, 1}, kernel->shared, (void *[]){step->arguments}};
-  BN_DRIVER(recording->cuda->context, cuGraphExecKernelNodeSetParams, recording->graph, step->node, &node);
+static void patch(const bn_recording *recording, bn_step *step) {
+  bn_kernel_node node = describe_node(step);
+BN_DRIVER(recording->cuda->context, cuGraphExecKernelNodeSetParams, recording->graph, step->node, &node);
 }
 
 // Points the steps at the frame's inputs and outputs, and the graph too if it is about to run.
@@ -188,7 +181,7 @@ void bn_cuda_launch(bn_recording *recording, const bn_frame *frame, void *stream
     bn_profile_recording(recording, stream, seconds);
   } else if (capturing) {
     for (int i = 0; i < recording->step_count; i++)
-      bn_check_driver(launch_step(cuda, &recording->steps[i], i > 0, stream), "cuLaunchKernelEx");
+      launch_step(cuda, &recording->steps[i], i > 0, stream);
   } else {
     BN_DRIVER(cuda->context, cuGraphLaunch, recording->graph, stream);
   }

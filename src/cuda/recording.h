@@ -8,7 +8,7 @@ typedef struct {
   int position;  // among the kernels that were recorded; those with nothing to do have no step
   unsigned blocks;
   char *arguments;  // the kernel's Args
-  void *node;       // in the graph last captured
+  void *node;       // in the graph
 } bn_step;
 
 // A step's use of an input or output buffer.
@@ -32,6 +32,6 @@ struct bn_recording {
 // A step with its own copy of the arguments.
 bn_step bn_copy_step(bn_arena *arena, const bn_step *step);
 // An executable graph that runs the steps in order, and lasts as long as the arena.
-void *bn_capture_steps(const bn_cuda *cuda, bn_arena *arena, bn_step *steps, int count);
+void *bn_graph_of_steps(const bn_cuda *cuda, bn_arena *arena, bn_step *steps, int count);
 // Runs the recording on `stream`, waits, and gives each kernel's time.
 void bn_profile_recording(bn_recording *recording, void *stream, double *seconds);

@@ -6,7 +6,7 @@
 typedef struct {
   int groups, row_blocks, teams, tile_n;
   int resident;  // blocks that a multiprocessor holds at once
-  short persistent, defers;
+  int persistent;
   int exclusive;  // no two of its blocks share a multiprocessor, and idle blocks take up the rest
   int split, share_rows, share_weights;
   int slices;  // 0 unless the blocks of a cluster divide a head of attention

@@ -64,7 +64,7 @@ static void profile(bn_arena *arena, void *argument) {
     set_stamp(&steps[i], stamps + i);
   }
   // The first launch of a graph also uploads it, and the GPU may then wait for the host between kernels.
-  void *graph = bn_capture_steps(cuda, arena, steps, count + 1);
+  void *graph = bn_graph_of_steps(cuda, arena, steps, count + 1);
   for (int round = 0; round < 2; round++) run_stamped(cuda, graph, request->stream, times, stamps, count + 1);
   for (int i = 0; i < count; i++) request->seconds[steps[i].position] = (double)(times[i + 1] - times[i]) * 1e-9;
 }
@@ -125,7 +125,7 @@ static void time_repeats(bn_arena *arena, void *argument) {
     if (cold && i >= length) move_weights(cuda, step, &memory);
   }
 
-  void *graph = bn_capture_steps(cuda, arena, steps, count);
+  void *graph = bn_graph_of_steps(cuda, arena, steps, count);
   double samples[MOST_SAMPLES], spent = 0;
   int taken = 0;
   for (; taken < MOST_SAMPLES && (taken < 2 || spent < trying_seconds); taken++) {

@@ -9,7 +9,7 @@ static int column_run(const bn_product *product, const bn_ring_settings *setting
 }
 
 static int spare_registers(const bn_ring_settings *settings) {
-  return bn_ring_registers(settings) - bn_ring_accumulators(settings) * (1 + settings->defers) - 40;
+  return bn_ring_registers(settings) - bn_ring_accumulators(settings)  - 40;
 }
 
 static void write_wgmma(bn_cuda_kernel *kernel, const bn_group *group, const void *chosen) {
@@ -27,7 +27,7 @@ static void offer_settings(const bn_cuda *cuda, const bn_ring_problem *problem, 
   const bn_product *product = &problem->product;
   int run = column_run(product, &settings);
   if (spare_registers(&settings) <
-          (settings.defers || !bn_fetched_bytes(&product->group->program, BN_EARLY_FETCH) ? 0 : 8) ||
+          (bn_fetched_bytes(&product->group->program, BN_EARLY_FETCH) ? 8 : 0) ||
       !run || problem->blocks < 2 * settings.split - 1)
     return;
   double points = (double)bn_ring_rows(&settings) * settings.tile_n / settings.split;
@@ -37,29 +37,32 @@ static void offer_settings(const bn_cuda *cuda, const bn_ring_problem *problem, 
   if (tactic) tactic->rounding = settings.split;
 }
 
+// Offers the settings as they are, and for pairs of blocks that share the larger operand.
+static void offer_with_pairs(const bn_cuda *cuda, const bn_ring_problem *problem, bn_ring_settings settings, bn_offers *offers) {
+  const bn_product *product = &problem->product;
+  offer_settings(cuda, problem, settings, offers);
+  if (problem->blocks < 4) return;
+  bool rows = product->rows->typical > product->columns->min && problem->blocks * 8 * product->chunk >= product->columns->min;
+  rows = BN_CEIL_DIV(product->columns->min, settings.tile_n) % 2 == 0 && (rows || product->rows->typical <= bn_ring_rows(&settings));
+  *(rows ? &settings.share_rows : &settings.share_weights) = 2;
+  offer_settings(cuda, problem, settings, offers);
+}
+
 // One tile for each block, for products too small to fill the GPU twice.
-static void offer_single(const bn_cuda *cuda, const bn_ring_problem *problem, bn_ring_settings settings,
-                         bn_offers *offers) {
-  static const int clusters[][3] = {{1, 1, 1}, {1, 2, 1}, {1, 4, 1}, {1, 1, 2}, {2, 1, 1},
-                                    {3, 1, 1}, {4, 1, 1}, {6, 1, 1}, {8, 1, 1}};
-  for (int i = 0; i < BN_COUNT(clusters); i++) {
-    settings.split = clusters[i][0], settings.share_rows = clusters[i][1], settings.share_weights = clusters[i][2];
-    if (settings.share_rows * settings.share_weights > 1 && problem->blocks < 4) continue;
-    if (bn_ring_tiles(problem, &settings)->typical <= cuda->processors * (i ? 1 : 2))
-      offer_settings(cuda, problem, settings, offers);
+static void offer_single(const bn_cuda *cuda, const bn_ring_problem *problem, bn_ring_settings settings, bn_offers *offers) {
+  static const int splits[] = {2, 3, 4, 6, 8};
+  int64_t tiles = bn_ring_tiles(problem, &settings)->typical;
+  if (tiles <= cuda->processors * settings.resident) offer_with_pairs(cuda, problem, settings, offers);
+  for (int i = 0; i < BN_COUNT(splits) && tiles * splits[i] <= cuda->processors; i++) {
+    settings.split = splits[i];
+    offer_settings(cuda, problem, settings, offers);
   }
 }
 
-static void offer_persistent(const bn_cuda *cuda, const bn_ring_problem *problem, bn_ring_settings settings,
-                             bn_offers *offers) {
+static void offer_persistent(const bn_cuda *cuda, const bn_ring_problem *problem, bn_ring_settings settings, bn_offers *offers) {
   if (bn_ring_tiles(problem, &settings)->typical <= cuda->processors * settings.resident) return;
   settings.persistent = true;
-  bool can_defer = settings.teams * settings.resident == 1 && problem->blocks >= 4;
-  for (settings.defers = 0; settings.defers <= can_defer; settings.defers++)
-    for (int shared = 0; shared < (problem->blocks < 4 || settings.resident > 1 ? 1 : 3); shared++) {
-      settings.share_weights = 1 + (shared == 1), settings.share_rows = 1 + (shared == 2);
-      offer_settings(cuda, problem, settings, offers);
-    }
+  (settings.resident > 1 ? offer_settings : offer_with_pairs)(cuda, problem, settings, offers);
 }
 
 static void offer_wgmma(const bn_cuda *cuda, const bn_group *group, int count, bn_offers *offers) {
@@ -78,7 +81,7 @@ static void offer_wgmma(const bn_cuda *cuda, const bn_group *group, int count, b
         if (settings.teams * settings.row_blocks == 1) offer_single(cuda, &problem, settings, offers);
         if (settings.teams * settings.groups > 1) offer_persistent(cuda, &problem, settings, offers);
       }
-  bn_cuda_shortlist(cuda, offers, first, 6);
+  bn_cuda_shortlist(cuda, offers, first, bn_group_flops(group) < 1e8 ? 3 : 7);
   bn_offer_exclusive_rings(cuda, &problem, offers, first);
 }
 

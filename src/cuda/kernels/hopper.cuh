@@ -93,12 +93,6 @@ INLINE void wait_for_products() {
 // Keeps the compiler from reading an accumulator before the wait.
 INLINE void pin(float &sum) { asm volatile("" : "+f"(sum)::"memory"); }
 INLINE void pin(u32 &operand) { asm volatile("" : "+r"(operand)::"memory"); }
-// A move that is made here, and not after the accumulator is in use again.
-INLINE float copy_of(float sum) {
-  float copy;
-  asm volatile("mov.f32 %0, %1;" : "=f"(copy) : "f"(sum));
-  return copy;
-}
 // Makes this thread's ordinary stores to shared memory visible to the tensor cores.
 INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 template <int COUNT>

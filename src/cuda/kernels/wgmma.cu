@@ -1,27 +1,7 @@
 // The kernel around ring.cuh, and the ways in which it finishes a tile.
 
-#if ATTENDS
-// qkv.cuh has defined `consume`.
-#elif DEFERS
-// Holds on to a tile's sums, and finishes them bit by bit while the tensor cores work on the next tile.
-INLINE void consume(const Args &p, const Work &work, int group) {
-  constexpr int SHARE = (PARTS + BLOCKS - 1) / BLOCKS;
-  Sums sums, held;
-  wait_for_inputs(p);
-  multiply_tile(work, 0, group, sums);
-  for (int turn = 0;; turn++) {
-    Finisher<64> finisher(0, work.row(p, turn) + warp_row(group), work.column(turn));
-    finisher.begin_constants(p);
-    finisher.begin(p);
-    EACH(i, ROW_BLOCKS)
-      EACH(j, WIDTH / 2) held[i][j] = copy_of(sums[i][j]);
-    const auto source = [&](int part, float *values) { take_part(held, part, values); };
-    if (!work.has(turn + 1)) return finisher.finish(p, source);
-    multiply_tile<(PARTS + SHARE - 1) / SHARE>(work, turn + 1, group, sums,
-                                               [&](int block) { finisher.finish<SHARE>(p, source, block * SHARE); });
-  }
-}
-#else
+// With ATTENDS, qkv.cuh has defined `consume` instead.
+#if !ATTENDS
 // Every block sends each part of its sums to the block that finishes that part, which adds them in a fixed order.
 INLINE void finish_split(const Args &p, const Work &work, const Sums &sums, Finisher<64> &finisher) {
   constexpr int WORDS = least(RUN, 4);
