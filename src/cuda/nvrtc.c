@@ -66,8 +66,8 @@ static void *open_library(void) {
     return library;
   }
   const char *package = folder_of(&version, folder);
-  const char *places[][2] = {{package, "../nvidia/cu13/lib"},
-                             {package, "../nvidia/cuda_nvrtc/lib"},
+  const char *places[][2] = {{package, "../../nvidia/cu13/lib"},
+                             {package, "../../nvidia/cuda_nvrtc/lib"},
                              {getenv("CUDA_HOME"), "lib64"},
                              {"/usr/local/cuda", "lib64"}};
   for (int i = 0; i < BN_COUNT(places) && !library; i++) library = open_under(places[i][0], places[i][1], NULL);

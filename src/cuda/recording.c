@@ -82,13 +82,15 @@ static void add_step(bn_recording *recording, const bn_cuda_kernel *kernel, int 
 static void launch_step(const bn_cuda *cuda, const bn_step *step, bool follows_step, void *stream) {
   const bn_cuda_kernel *kernel = step->kernel;
   bn_launch_attribute overlap = {BN_CU_LAUNCH_OVERLAPS, {1}};
-  bn_launch_config config = {{step->blocks, 1, 1}, {kernel->threads, 1, 1}, kernel->shared, stream, &overlap, follows_step && cuda->overlaps};
+  bn_launch_config config = {{step->blocks, 1, 1},          {kernel->threads, 1, 1}, kernel->shared, stream, &overlap,
+                             follows_step && cuda->overlaps};
   BN_DRIVER(cuda->context, cuLaunchKernelEx, &config, kernel->function, (void *[]){step->arguments}, NULL);
 }
 
 static bn_kernel_node describe_node(bn_step *step) {
   const bn_cuda_kernel *kernel = step->kernel;
-  return (bn_kernel_node){kernel->function, {step->blocks, 1, 1}, {kernel->threads, 1, 1}, kernel->shared, (void **)&step->arguments};
+  return (bn_kernel_node){
+      kernel->function, {step->blocks, 1, 1}, {kernel->threads, 1, 1}, kernel->shared, (void **)&step->arguments};
 }
 
 static void prefetch_weights(const bn_cuda *cuda, const bn_step *step, const bn_step *next) {
@@ -127,7 +129,9 @@ void *bn_graph_of_steps(const bn_cuda *cuda, bn_arena *arena, bn_step *steps, in
   for (int i = 0; i < count; i++) {
     bn_kernel_node node = describe_node(&steps[i]);
     BN_DRIVER(cuda->context, cuGraphAddKernelNode, &steps[i].node, graph, NULL, 0, &node);
-    if (i) BN_DRIVER(cuda->context, cuGraphAddDependencies, graph, &steps[i - 1].node, &steps[i].node, cuda->overlaps ? &overlap : NULL, 1);
+    if (i)
+      BN_DRIVER(cuda->context, cuGraphAddDependencies, graph, &steps[i - 1].node, &steps[i].node,
+                cuda->overlaps ? &overlap : NULL, 1);
   }
   BN_DRIVER(cuda->context, cuGraphInstantiateWithFlags, &executable, graph, 0);
   bn_cuda_own(cuda, arena, bn_driver.cuGraphExecDestroy, executable);
@@ -149,7 +153,7 @@ bn_recording *bn_cuda_record(bn_backend *backend, bn_arena *arena, bn_kernel *co
 
 static void patch(const bn_recording *recording, bn_step *step) {
   bn_kernel_node node = describe_node(step);
-BN_DRIVER(recording->cuda->context, cuGraphExecKernelNodeSetParams, recording->graph, step->node, &node);
+  BN_DRIVER(recording->cuda->context, cuGraphExecKernelNodeSetParams, recording->graph, step->node, &node);
 }
 
 // Points the steps at the frame's inputs and outputs, and the graph too if it is about to run.
@@ -180,8 +184,7 @@ void bn_cuda_launch(bn_recording *recording, const bn_frame *frame, void *stream
   if (seconds) {
     bn_profile_recording(recording, stream, seconds);
   } else if (capturing) {
-    for (int i = 0; i < recording->step_count; i++)
-      launch_step(cuda, &recording->steps[i], i > 0, stream);
+    for (int i = 0; i < recording->step_count; i++) launch_step(cuda, &recording->steps[i], i > 0, stream);
   } else {
     BN_DRIVER(cuda->context, cuGraphLaunch, recording->graph, stream);
   }

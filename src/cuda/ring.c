@@ -151,7 +151,7 @@ void bn_write_ring(bn_cuda_kernel *kernel, const bn_ring_problem *problem, const
                  {"TEAMS", settings->teams},
                  {"RESIDENT", settings->resident},
                  {"PERSISTENT", settings->persistent},
-                 
+
                  {"ATTENDS", problem->sequence != NULL},
                  {"SPLIT", settings->split},
                  {"SHARE_ROWS", settings->share_rows},
@@ -201,7 +201,7 @@ static double estimate(const bn_cuda *cuda, const bn_ring_problem *problem, cons
   double block = fmax(fmax(multiplying, copying), waiting) + 0.1 * fmin(multiplying, copying);
   if (settings->split > 1) finishing += 300 + exchange_bytes(problem, settings) / 16.0;
   double both = blocks * block + finishing;
-  bool overlaps = settings->teams * settings->resident > 1 ;
+  bool overlaps = settings->teams * settings->resident > 1;
   double cycles = both + (turns - 1) * (overlaps ? fmax(blocks * block, finishing) * 1.05 : both + 300);
   // A block that leaves room for another lets the kernels on either side start early.
   if (!settings->persistent && shared_bytes(problem, settings) >= exclusive_bytes(cuda)) cycles += 500;
@@ -220,7 +220,7 @@ bn_tactic *bn_offer_ring(const bn_cuda *cuda, const bn_ring_problem *problem, bn
   bn_text name = {offers->arena};
   bn_append(&name, "%s %dx%d g%d s%d", problem->sequence ? "qkv" : "wgmma", bn_ring_rows(&settings), settings.tile_n,
             settings.groups, settings.stages);
-  const char *kind = settings.teams > 1 ? "ping-pong" :  "persistent";
+  const char *kind = settings.teams > 1 ? "ping-pong" : "persistent";
   if (settings.persistent) bn_append(&name, " %s x%d", kind, settings.resident);
   if (settings.split > 1) bn_append(&name, " split %d", settings.split);
   if (settings.share_rows > 1) bn_append(&name, " rows to %d", settings.share_rows);

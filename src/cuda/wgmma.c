@@ -9,7 +9,7 @@ static int column_run(const bn_product *product, const bn_ring_settings *setting
 }
 
 static int spare_registers(const bn_ring_settings *settings) {
-  return bn_ring_registers(settings) - bn_ring_accumulators(settings)  - 40;
+  return bn_ring_registers(settings) - bn_ring_accumulators(settings) - 40;
 }
 
 static void write_wgmma(bn_cuda_kernel *kernel, const bn_group *group, const void *chosen) {
@@ -26,9 +26,8 @@ static void offer_settings(const bn_cuda *cuda, const bn_ring_problem *problem, 
                            bn_offers *offers) {
   const bn_product *product = &problem->product;
   int run = column_run(product, &settings);
-  if (spare_registers(&settings) <
-          (bn_fetched_bytes(&product->group->program, BN_EARLY_FETCH) ? 8 : 0) ||
-      !run || problem->blocks < 2 * settings.split - 1)
+  if (spare_registers(&settings) < (bn_fetched_bytes(&product->group->program, BN_EARLY_FETCH) ? 8 : 0) || !run ||
+      problem->blocks < 2 * settings.split - 1)
     return;
   double points = (double)bn_ring_rows(&settings) * settings.tile_n / settings.split;
   double cost = bn_program_cost(&product->group->program) + 4 + 16.0 / run;
@@ -38,18 +37,22 @@ static void offer_settings(const bn_cuda *cuda, const bn_ring_problem *problem, 
 }
 
 // Offers the settings as they are, and for pairs of blocks that share the larger operand.
-static void offer_with_pairs(const bn_cuda *cuda, const bn_ring_problem *problem, bn_ring_settings settings, bn_offers *offers) {
+static void offer_with_pairs(const bn_cuda *cuda, const bn_ring_problem *problem, bn_ring_settings settings,
+                             bn_offers *offers) {
   const bn_product *product = &problem->product;
   offer_settings(cuda, problem, settings, offers);
   if (problem->blocks < 4) return;
-  bool rows = product->rows->typical > product->columns->min && problem->blocks * 8 * product->chunk >= product->columns->min;
-  rows = BN_CEIL_DIV(product->columns->min, settings.tile_n) % 2 == 0 && (rows || product->rows->typical <= bn_ring_rows(&settings));
+  bool rows =
+      product->rows->typical > product->columns->min && problem->blocks * 8 * product->chunk >= product->columns->min;
+  rows = BN_CEIL_DIV(product->columns->min, settings.tile_n) % 2 == 0 &&
+         (rows || product->rows->typical <= bn_ring_rows(&settings));
   *(rows ? &settings.share_rows : &settings.share_weights) = 2;
   offer_settings(cuda, problem, settings, offers);
 }
 
 // One tile for each block, for products too small to fill the GPU twice.
-static void offer_single(const bn_cuda *cuda, const bn_ring_problem *problem, bn_ring_settings settings, bn_offers *offers) {
+static void offer_single(const bn_cuda *cuda, const bn_ring_problem *problem, bn_ring_settings settings,
+                         bn_offers *offers) {
   static const int splits[] = {2, 3, 4, 6, 8};
   int64_t tiles = bn_ring_tiles(problem, &settings)->typical;
   if (tiles <= cuda->processors * settings.resident) offer_with_pairs(cuda, problem, settings, offers);
@@ -59,7 +62,8 @@ static void offer_single(const bn_cuda *cuda, const bn_ring_problem *problem, bn
   }
 }
 
-static void offer_persistent(const bn_cuda *cuda, const bn_ring_problem *problem, bn_ring_settings settings, bn_offers *offers) {
+static void offer_persistent(const bn_cuda *cuda, const bn_ring_problem *problem, bn_ring_settings settings,
+                             bn_offers *offers) {
   if (bn_ring_tiles(problem, &settings)->typical <= cuda->processors * settings.resident) return;
   settings.persistent = true;
   (settings.resident > 1 ? offer_settings : offer_with_pairs)(cuda, problem, settings, offers);
