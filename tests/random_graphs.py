@@ -1,5 +1,6 @@
 """Seeded random ONNX graphs. Each move proposes some nodes, which stay if ONNX Runtime runs them at every size."""
 
+import copy
 import random
 
 import numpy as np
@@ -13,6 +14,10 @@ UNARY = ["Relu", "Tanh", "Sigmoid", "Neg", "Abs", "Erf", "Gelu", "HardSwish", "S
 
 
 def run_onnxruntime(model, feeds):
+    # Its shape inference sometimes disagrees with its kernels, so it is not told the sizes.
+    model = copy.deepcopy(model)
+    for size in (size for port in model.graph.input for size in port.type.tensor_type.shape.dim):
+        size.Clear()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = 1

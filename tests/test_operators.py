@@ -458,6 +458,21 @@ def test_noise_is_normal_and_changes_with_the_inputs(device):
     np.testing.assert_allclose((draws**4).mean(1), 3, atol=0.16)
 
 
+@pytest.mark.xfail(strict=True, reason="a product whose cast is not in its epilogue is stored in 16 bits")
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_lower_precision_keeps_byte_products_exact(device, precision):
+    for op, operands in [
+        ("MatMulInteger", [byte(9, 600), SMALL_WEIGHTS]),
+        ("MatMulInteger", [byte(9, 600), byte(600, 40)]),
+        ("ConvInteger", [byte(2, 40, 9, 9), byte(16, 40, 3, 3)]),
+    ]:
+        model, feeds = single_node_model(op, operands)
+        inputs = {name: feed.sample({}, np.random.default_rng(0)) for name, feed in feeds.items()}
+        assert_close(
+            burnish.build(model, device=device, precision=precision, tune=False).run(inputs), reference(model, inputs)
+        )
+
+
 def test_half_precision_statistics_do_not_overflow(device):
     x = (normal(3, 512) * 2500 + 4000).astype(np.float16)
     wide = x.astype(np.float64)

@@ -21,9 +21,7 @@ static bn_node *join_heads(bn_node *x) { return bn_merge_axes(BN_PERMUTE(x, 0, 2
 
 static int64_t head_count(const bn_call *call, const char *name) { return bn_size_attribute(call, name, 0, 1); }
 
-static void allow(attention *a, bn_node *condition) {
-  a->allowed = a->allowed ? bn_and(a->allowed, condition) : condition;
-}
+static void allow(attention *a, bn_node *condition) { a->allowed = bn_and_optional(condition, a->allowed); }
 
 static void add_bias(attention *a, bn_node *bias) {
   if (bias) a->bias = bn_add_optional(bn_cast(bias, bn_is_half(a->q->type) ? BURNISH_FLOAT32 : a->q->type), a->bias);

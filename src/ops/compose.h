@@ -36,6 +36,7 @@ static inline bn_node *bn_clamp(bn_node *x, bn_node *low, bn_node *high) { retur
 // These leave `x` as it is if the other operand is NULL.
 static inline bn_node *bn_add_optional(bn_node *x, bn_node *b) { return b ? bn_add(x, b) : x; }
 static inline bn_node *bn_mul_optional(bn_node *x, bn_node *b) { return b ? bn_mul(x, b) : x; }
+static inline bn_node *bn_and_optional(bn_node *x, bn_node *b) { return b ? bn_and(x, b) : x; }
 // float32 in place of a 16-bit real.
 static inline bn_node *bn_widen(bn_node *x) { return bn_is_half(x->type) ? bn_cast(x, BURNISH_FLOAT32) : x; }
 // Rounds a real to the nearest value of an integer type.
@@ -118,6 +119,10 @@ bn_node *bn_pad_axis(bn_node *x, int axis, bn_dim before, bn_dim after, bn_node 
 bn_node *bn_repeat(bn_node *x, int axis, bn_dim times);
 // Joins along a new axis.
 bn_node *bn_stack(int count, bn_node *const *parts, int axis);
+// Appends a coordinate, on an axis of that size, to a row-major position, which may be NULL.
+static inline bn_node *bn_extend_position(bn_node *position, bn_node *index, bn_dim size) {
+  return position ? bn_add(bn_mul(position, bn_size_like(position, size)), index) : index;
+}
 // The nearest position on an axis of that size.
 bn_node *bn_clamp_index(bn_node *index, bn_dim size);
 // Replaces an axis with those of `indices`.

@@ -42,16 +42,16 @@ static void unique(bn_call *call) {
   call->out[3] = counts;
 }
 
-// The low and high corners of boxes, as [batch, 1, boxes] for each of two axes.
+// The low and high corners of boxes, as [batch, classes, candidates] for each of two axes.
 typedef struct {
   bn_node *low[2], *high[2];
 } corners;
 
-static corners read_corners(bn_node *boxes, bool centred) {
+static corners read_corners(bn_node *boxes, bn_node *candidates, bool centred) {
   corners c;
-  boxes = bn_insert_axes(boxes, 2);
   for (int i = 0; i < 2; i++) {
-    bn_node *a = bn_pick(boxes, 3, i), *b = bn_pick(boxes, 3, 2 + i);
+    bn_node *a = bn_gather(bn_pick(boxes, 2, i), 3, candidates->dims, (int[]){0, -1}, &candidates);
+    bn_node *b = bn_gather(bn_pick(boxes, 2, 2 + i), 3, candidates->dims, (int[]){0, -1}, &candidates);
     c.low[i] = centred ? bn_sub(a, bn_times(b, 0.5)) : bn_min(a, b);
     c.high[i] = centred ? bn_add(a, bn_times(b, 0.5)) : bn_max(a, b);
   }
@@ -64,11 +64,11 @@ static bn_node *area(const corners *c) {
 }
 
 // Every box's intersection over union with the chosen one of its class.
-static bn_node *overlap(const corners *all, bn_node *chosen, const bn_node *scores) {
+static bn_node *overlap(const corners *all, bn_node *chosen) {
   corners best, common;
   for (int i = 0; i < 2; i++) {
-    best.low[i] = bn_take_along(bn_spread(all->low[i], scores), chosen, 2);
-    best.high[i] = bn_take_along(bn_spread(all->high[i], scores), chosen, 2);
+    best.low[i] = bn_take_along(all->low[i], chosen, 2);
+    best.high[i] = bn_take_along(all->high[i], chosen, 2);
     common.low[i] = bn_max(all->low[i], best.low[i]);
     common.high[i] = bn_min(all->high[i], best.high[i]);
   }
@@ -93,8 +93,7 @@ static void keep_best(void *user, bn_node **carried, bn_node **picks) {
   bn_node *scores = carried[SCORES], *gone = bn_extreme(scores, false),
           *best = bn_position_of(BN_MAX_FN, scores, 2, false);
   *picks = bn_drop_axes(bn_select(bn_less(gone, bn_reduce(BN_MAX_FN, scores, 4)), best, bn_like(best, -1)), 4);
-  bn_node *dropped =
-      bn_or(bn_equal(bn_positions_in(scores, 2), best), bn_less(s->limit, overlap(&s->boxes, best, scores)));
+  bn_node *dropped = bn_or(bn_equal(bn_positions_in(scores, 2), best), bn_less(s->limit, overlap(&s->boxes, best)));
   carried[SCORES] = bn_select(dropped, gone, scores);
   carried[KEPT] = bn_plus(carried[KEPT], 1);
   carried[GOING] = goes_on(s, carried);
@@ -104,16 +103,23 @@ static void suppress(bn_call *call) {
   for (int i = 0; i < 2; i++) bn_require_rank(call, i, 3, 3);
   bn_node **in = call->in, *scores = in[1], *gone = bn_extreme(scores, false), *table;
   bn_require_size(in[0]->dims[2], bn_int(call->graph, 4), "the number of coordinates in a box");
+  bn_require_size(in[0]->dims[1], scores->dims[2], "the number of boxes");
+  // Few boxes pass the threshold, so the turns look only at as many as any class has.
+  bn_node *passes = bn_less(in[4] ? bn_scalar_input(call, 4) : gone, scores);
+  bn_node *counts = bn_sum(bn_cast(passes, BURNISH_INT64), 4);
+  bn_dim most = bn_as_dims(bn_max(bn_reduce(BN_MAX_FN, counts, 3), bn_like(counts, 0)), 0, BN_MAX_ELEMENTS)[0];
+  scores = bn_select(passes, scores, gone);
+  bn_node *candidates = bn_sort(scores, 2, most, true);
   bn_node *carried[3] = {[KEPT] = bn_integer(call->graph, BURNISH_INT64, 0)};
-  suppression s = {read_corners(in[0], bn_flag_attribute(call, "center_point_box", false)),
+  suppression s = {read_corners(in[0], candidates, bn_flag_attribute(call, "center_point_box", false)),
                    in[2] ? bn_cast(bn_scalar_input(call, 2), BURNISH_INT64) : carried[KEPT],
                    in[3] ? bn_scalar_input(call, 3) : bn_like(scores, 0)};
-  carried[SCORES] = bn_select(bn_less(in[4] ? bn_scalar_input(call, 4) : gone, scores), scores, gone);
+  carried[SCORES] = bn_take_along(scores, candidates, 2);
   carried[GOING] = goes_on(&s, carried);
   bn_loop(keep_best, &s, BN_COUNT(carried), carried, 1, &table);
   table = BN_PERMUTE(table, 1, 2, 0);
   bn_node *kept = bn_true_positions(bn_merge_axes(bn_at_most(bn_like(table, 0), table), 0, 3));
-  bn_node *columns[] = {bn_positions_in(table, 0), bn_positions_in(table, 1), table};
+  bn_node *columns[] = {bn_positions_in(table, 0), bn_positions_in(table, 1), bn_take_along(candidates, table, 2)};
   for (int i = 0; i < 3; i++) columns[i] = bn_take(bn_merge_axes(bn_spread(columns[i], table), 0, 3), kept, 0);
   call->out[0] = bn_stack(3, columns, 1);
 }

@@ -163,7 +163,7 @@ static void resize_with(bn_call *call, const settings *s, bn_node *scales) {
     x = s->filter == BN_NEAREST ? nearest(s, c, x, at) : filtered(s, c, x, at);
     if (s->transform != CROP) continue;
     bn_node *within = bn_align(bn_equal(at, bn_clamp_index(at, c->from)), c->axis, x->rank);
-    inside = inside ? bn_and(inside, within) : within;
+    inside = bn_and_optional(within, inside);
   }
   if (inside) x = bn_select(inside, x, bn_like(x, bn_real_attribute(call, "extrapolation_value", 0)));
   call->out[0] = bn_is_float(type) || x->type == type ? bn_cast(x, type) : bn_saturate(x, type);

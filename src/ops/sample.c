@@ -25,28 +25,41 @@ static bn_node *reflect(bn_node *index, bn_dim size, bool corners) {
   return bn_min(index, bn_sub(bn_plus(period, corners ? 0 : -1), index));
 }
 
-static bn_node *sample(sampler s, int axis) {
-  if (axis == s.count) return bn_gather(s.x, s.shape.rank, s.shape.dims, s.sources, s.indices);
-  int from = s.x->rank - s.count + axis;
-  bn_node *at = s.coordinates[axis], *result = NULL;
-  bn_node *first = s.filter == BN_NEAREST ? bn_unary(BN_ROUND_FN, at) : bn_plus(bn_floor(at), 1.0 - s.filter);
-  s.sources[from] = -1;
-  s.index_count++;
-  for (int i = 0; i < BN_MAX(2 * (int)s.filter, 1); i++) {
+// One neighbour, as far as the axes so far decide it. None of it varies with the channel, so it is worked out once.
+typedef struct {
+  bn_node *position, *weight, *inside;
+} neighbour;
+
+static bn_node *read_neighbour(sampler s, neighbour n) {
+  int first = s.x->rank - s.count;
+  s.sources[first] = -1;
+  s.indices[s.index_count] = n.position;
+  bn_node *value = bn_gather(bn_merge_axes(s.x, first, s.x->rank), s.shape.rank, s.shape.dims, s.sources, s.indices);
+  if (n.inside) value = bn_select(n.inside, value, bn_like(value, 0));
+  return n.weight ? bn_mul(value, bn_cast(n.weight, value->type)) : value;
+}
+
+static bn_node *sample_from(const sampler *s, int axis, neighbour outer) {
+  if (axis == s->count) return read_neighbour(*s, outer);
+  bn_dim size = s->x->dims[s->x->rank - s->count + axis];
+  bn_node *at = s->coordinates[axis], *result = NULL;
+  bn_node *first = s->filter == BN_NEAREST ? bn_unary(BN_ROUND_FN, at) : bn_plus(bn_floor(at), 1.0 - s->filter);
+  for (int i = 0; i < BN_MAX(2 * (int)s->filter, 1); i++) {
     bn_node *tap = bn_plus(first, i);
     bn_node *index =
         bn_cast(bn_clamp(tap, bn_like(tap, -BN_MAX_ELEMENTS), bn_like(tap, BN_MAX_ELEMENTS)), BURNISH_INT64);
-    bn_node *inside =
-        bn_clamp_index(s.padding == REFLECTION ? reflect(index, s.x->dims[from], s.corners) : index, s.x->dims[from]);
-    s.indices[s.index_count - 1] = inside;
-    bn_node *value = sample(s, axis + 1);
-    if (s.padding == ZEROS) value = bn_select(bn_equal(index, inside), value, bn_like(value, 0));
-    if (s.filter != BN_NEAREST)
-      value = bn_mul(value, bn_cast(bn_filter_weight(s.filter, bn_sub(tap, at), -0.75), value->type));
-    result = result ? bn_binary(s.combine, result, value) : value;
+    bn_node *nearest = bn_clamp_index(s->padding == REFLECTION ? reflect(index, size, s->corners) : index, size);
+    neighbour n = {bn_extend_position(outer.position, nearest, size)};
+    if (s->padding == ZEROS) n.inside = bn_and_optional(bn_equal(index, nearest), outer.inside);
+    if (s->filter != BN_NEAREST)
+      n.weight = bn_mul_optional(bn_filter_weight(s->filter, bn_sub(tap, at), -0.75), outer.weight);
+    bn_node *value = sample_from(s, axis + 1, n);
+    result = result ? bn_binary(s->combine, result, value) : value;
   }
   return result;
 }
+
+static bn_node *sample(const sampler *s) { return sample_from(s, 0, (neighbour){0}); }
 
 static void grid_sample(bn_call *call) {
   bn_require_rank(call, 0, 3, 2 + MOST_AXES);
@@ -66,7 +79,7 @@ static void grid_sample(bn_call *call) {
     at = bn_mul(at, bn_size_like(at, bn_dim_plus(x->dims[2 + i], -s.corners)));
     s.coordinates[i] = bn_times(bn_plus(at, s.corners ? 0 : -1), 0.5);
   }
-  call->out[0] = bn_cast(sample(s, 0), x->type);
+  call->out[0] = bn_cast(sample(&s), x->type);
 }
 
 static void affine_grid(bn_call *call) {
@@ -120,7 +133,7 @@ static void roi_align(bn_call *call) {
     s.coordinates[i] = bn_clamp_index(at, x->dims[2 + i]);
   }
   bool average = s.combine == BN_ADD_FN;
-  bn_node *y = bn_select(used, bn_select(inside, sample(s, 0), zero), average ? zero : bn_extreme(x, false));
+  bn_node *y = bn_select(used, bn_select(inside, sample(&s), zero), average ? zero : bn_extreme(x, false));
   y = bn_reduce(s.combine, y, 3U << 4);
   call->out[0] = bn_drop_axes(bn_select(bn_less(zero, count), average ? bn_div(y, count) : y, zero), 3U << 4);
 }
@@ -187,7 +200,7 @@ static void deform_conv(bn_call *call) {
   }
   s.shape.dims[2] = s.x->dims[2];
   bn_dim groups = bn_int(call->graph, bn_size_attribute(call, "group", 1, 1));
-  bn_node *columns = bn_merge_axes(bn_merge_axes(bn_mul_optional(sample(s, 0), mask), 3 + count, rank), 1, 3 + count);
+  bn_node *columns = bn_merge_axes(bn_merge_axes(bn_mul_optional(sample(&s), mask), 3 + count, rank), 1, 3 + count);
   bn_node *y = bn_dot(bn_split_axis(bn_merge_axes(weights, 1, x->rank), 0, groups, NULL),
                       bn_split_axis(columns, 1, groups, NULL));
   y = bn_regroup(bn_merge_axes(y, 1, 3), 2, 3, count, s.shape.dims + 3 + count);

@@ -6,11 +6,6 @@ static bn_function reduction(const bn_call *call) {
   return functions[bn_choice_attribute(call, "reduction", "none add mul max min")];
 }
 
-// Appends one more coordinate to a row-major position, which may be NULL.
-static bn_node *extend_position(bn_node *position, bn_node *index, bn_dim size) {
-  return position ? bn_add(bn_mul(position, bn_size_like(position, size)), index) : index;
-}
-
 static bn_node *flatten(bn_node *x) { return bn_merge_axes(x, 0, x->rank); }
 
 static void scatter_elements(bn_call *call) {
@@ -29,7 +24,7 @@ static void scatter_elements(bn_call *call) {
     return;
   }
   for (int i = 0; i < x->rank; i++)
-    position = extend_position(
+    position = bn_extend_position(
         position, i == axis ? bn_checked_index(indices, x->dims[i]) : bn_positions_in(indices, i), x->dims[i]);
   call->out[0] =
       bn_reshape(bn_scatter(reduction(call), flatten(x), flatten(position), flatten(updates), 0), x->rank, x->dims);
@@ -48,7 +43,7 @@ static void scatter_nd(bn_call *call) {
   bn_require_rank(call, 2, shape.rank, shape.rank);
   for (int i = 0; i < shape.rank; i++) bn_require_size(call->in[2]->dims[i], shape.dims[i], "a size of the updates");
   for (int i = 0; i < depth; i++)
-    position = extend_position(position, bn_checked_index(bn_pick(indices, outer, i), x->dims[i]), x->dims[i]);
+    position = bn_extend_position(position, bn_checked_index(bn_pick(indices, outer, i), x->dims[i]), x->dims[i]);
   bn_node *rows = bn_merge_axes(x, 0, depth), *updates = bn_merge_axes(bn_reshape_to(call->in[2], &shape), 0, outer);
   call->out[0] = bn_reshape(bn_scatter(reduction(call), rows, bn_align(flatten(position), 0, rows->rank), updates, 0),
                             x->rank, x->dims);

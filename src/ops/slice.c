@@ -72,9 +72,20 @@ static void concat(bn_call *call) {
 
 enum { CONSTANT, REFLECT, EDGE, WRAP };
 
+// The `count` elements that go before or after an axis, when that is shorter than it.
+static bn_node *margin(bn_node *x, int axis, bn_dim count, bool after, int mode) {
+  bn_dim size = x->dims[axis], zero = bn_int(x->graph, 0);
+  if (mode == REFLECT) return bn_slice(x, axis, after ? bn_dim_plus(size, -2) : count, count, -1);
+  if (mode == EDGE) return bn_slice(x, axis, after ? bn_dim_plus(size, -1) : zero, count, 0);
+  return bn_slice(x, axis, after ? zero : bn_dim_sub(size, count), count, 1);
+}
+
 // Pads with the tensor's own elements: those that are left once any negative amount has been cropped.
 static bn_node *extend(bn_node *x, int axis, bn_dim before, bn_dim after, int mode) {
   if (bn_dim_is(before, 0) && bn_dim_is(after, 0)) return x;
+  if (before->min >= 0 && after->min >= 0 && bn_dim_at_most(bn_dim_plus(bn_dim_max(before, after), 1), x->dims[axis]))
+    return bn_concat(3, (bn_node *[]){margin(x, axis, before, false, mode), x, margin(x, axis, after, true, mode)},
+                     axis);
   bn_dim zero = bn_int(x->graph, 0), first = bn_dim_max(bn_dim_sub(zero, before), zero);
   bn_dim last = bn_dim_plus(bn_dim_add(bn_dim_sub(x->dims[axis], first), bn_dim_min(after, zero)), -1);
   bn_node *at = bn_iota(x->graph, bn_dim_add(x->dims[axis], bn_dim_add(before, after)));
@@ -83,7 +94,7 @@ static bn_node *extend(bn_node *x, int axis, bn_dim before, bn_dim after, int mo
   if (mode == EDGE) at = bn_clamp(at, bn_like(at, 0), bn_size_like(at, last));
   if (mode == WRAP) at = bn_modulo(at, period);
   if (mode == REFLECT) {
-    at = bn_dim_at_most(bn_dim_max(before, after), last) ? bn_abs(at) : bn_binary(BN_REM_FN, bn_abs(at), period);
+    at = bn_binary(BN_REM_FN, bn_abs(at), period);
     at = bn_min(at, bn_sub(period, at));
   }
   return bn_take(x, first == zero ? at : bn_add(at, bn_size_like(at, first)), axis);
