@@ -267,7 +267,7 @@ def test_nested_arguments_and_inputs_changed_in_place(device, tmp_path):
     pair = (randn(5, 4, device=device), randn(5, 4, device=device, seed=1))
     for module in (compiled, burnish.load(tmp_path / "nested.pt")):
         ours, theirs = randn(3, device=device), randn(3, device=device)
-        result = module(pair, scale=3, extra=ours)
+        result = module(list(pair), scale=3, extra=ours)
         assert result._fields == Point._fields
         assert_same((*result, ours), (*Nested()(pair, theirs, 3), theirs))
     for args, cause in [
@@ -502,7 +502,17 @@ def test_refit_reaches_folded_weights_and_pytorchs_parts_without_tuning(make, de
     check(compiled, make(device), x)
     check(compiled.refit(old), new, x)
     name, weight = next(iter(new.state_dict().items()))
-    for bad, cause in [({name: weight[:1]}, name), ({"nothing": weight}, "none of the weights")]:
+    for bad, cause in [({name: weight[:1]}, name), ({name: weight, "typo": weight}, "named 'typo'")]:
         with pytest.raises(burnish.InputError, match=cause):
             compiled.refit(bad)
     check(compiled, new, x)
+
+
+@pytest.mark.parametrize("name", ["0.weight", "2.weight"])
+def test_refit_finds_a_tied_weight_by_either_name(name):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4)).eval(), randn(3, 4)
+    model[2].weight = model[0].weight
+    compiled = burnish.compile(model, inputs=[x])
+    model[0].weight.data *= 2
+    check(compiled.refit({name: model[0].weight}), model, x)
+    check(compiled.refit(model.state_dict()), model, x)

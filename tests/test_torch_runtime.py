@@ -140,6 +140,7 @@ COPIES = {
 }
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
 @pytest.mark.parametrize("way", COPIES)
 def test_a_copy_gives_the_same_bits(way, module, device, tmp_path):
     mixed = burnish.compile(Mixed(device), inputs=[ROWS])
@@ -260,6 +261,8 @@ def test_a_compiled_module_nests_in_torch_compile(device):
     outer = torch.compile(Outer(inner), backend="aot_eager", fullgraph=True)
     for rows in (3, 5, 9):
         check(outer, Outer(Mixed(device)), randn(rows, 4, device=device))
+    by_keyword = torch.compile(lambda x: inner(x=x), backend="aot_eager", fullgraph=True)
+    check(by_keyword, Mixed(device), randn(3, 4, device=device))
     inner.refit(Mixed(device, seed=1))
     check(outer, Outer(Mixed(device, seed=1)), randn(3, 4, device=device))
     check(burnish.compile(Outer(inner).eval(), inputs=[ROWS]), outer, randn(3, 4, device=device))

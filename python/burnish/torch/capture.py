@@ -228,8 +228,18 @@ def _check_ranges(signature: Signature, leaves: list[Any]) -> None:
             raise OptionError(f"the Inputs' {field} does not suit the model: {error}") from None
 
 
+def _group_names(tensors: Mapping[str, Any]) -> list[list[str]]:
+    groups: dict[Any, list[str]] = {}
+    for name, x in tensors.items():
+        dense = isinstance(x, torch.Tensor) and x.layout == torch.strided
+        place = (x.untyped_storage()._cdata, x.storage_offset(), x.shape, x.stride(), x.dtype) if dense else name
+        groups.setdefault(place, []).append(name)
+    return list(groups.values())
+
+
 def read_exported(exported: ExportedProgram, arguments: Arguments | None, settings: Settings) -> Captured:
     names = exported.module_call_graph[0].signature.forward_arg_names or []  # type: ignore[union-attr]
+    ties = _group_names({**exported.state_dict, **exported.constants})
     with _tracing():
         exported = exported.run_decompositions(decompositions(settings))
     stored = {**exported.state_dict, **exported.constants}
@@ -245,7 +255,7 @@ def read_exported(exported: ExportedProgram, arguments: Arguments | None, settin
     written = {node for node, _ in writes}
     device = device_of(node.meta.get("val") for node in specs)
 
-    signature = Signature(exported.call_spec.in_spec, exported.call_spec.out_spec, list(names), [], {}, [])
+    signature = Signature(exported.call_spec.in_spec, exported.call_spec.out_spec, list(names), [], {}, [], ties)
     signature.inputs = [_describe_input(node.name, node, specs[node].arg, device) for node in users]
     leaves = [None] * len(users) if arguments is None else signature.flatten(*arguments)
     bounds = _exported_bounds(exported)

@@ -102,9 +102,13 @@ class CompiledModule(torch.nn.Module):
     def refit(self, weights: torch.nn.Module | ExportedProgram | Mapping[str, torch.Tensor]) -> CompiledModule:
         """Replaces weights in place, with no tuning: all those of a model like the original, or some by name."""
         given, tensors = _named_tensors(weights), self._tensors()
-        known = {*tensors, *(name for engine in self._engines for name in engine.weight_names)}
-        if not known & given.keys():
-            raise InputError(f"none of the weights given is one of the module's, such as {sorted(known)[:3]}")
+        known = {name for names in self._signature.weights for name in names}
+        unknown = sorted(given.keys() - known)
+        if unknown and (isinstance(weights, Mapping) or len(unknown) == len(given)):
+            raise InputError(f"the module has no weight named '{unknown[0]}', but such as {sorted(known)[:3]}")
+        for names in self._signature.weights:
+            if tied := [given[name] for name in names if name in given]:
+                given.update({name: tied[0] for name in names if name not in given})
         for name in given.keys() & tensors.keys():
             new, old = given[name], tensors[name]
             if (new.dtype, new.shape) != (old.dtype, old.shape):
@@ -174,7 +178,7 @@ def _named_tensors(source: Any) -> dict[str, Any]:
         return dict(_plain_tensors(source))
     if not isinstance(source, Mapping):
         raise OptionError(f"new weights come from a module, an exported program or a dict, not {type(source).__name__}")
-    return dict(source)
+    return {name: value for name, value in source.items() if not name.endswith("_extra_state")}
 
 
 class CompiledMethods(torch.nn.Module):

@@ -10,7 +10,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._pytree import TreeSpec
+from torch.utils._pytree import TreeSpec, tree_structure
 
 from ..errors import InputError
 
@@ -73,6 +73,11 @@ class Signature:
     inputs: list[dict[str, Any]]
     bounds: dict[str, list[int | None]]  # each symbol's least and greatest value
     conditions: list[list[Any]]  # what tracing assumed of the sizes, as [expression, text]
+    weights: list[list[str]]  # for each of the model's tensors, its names: several if it is tied
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """PyTorch warns when it copies one of its own leaves."""
+        return _restore, ({**vars(self), "takes": _unfold(self.takes), "gives": _unfold(self.gives)},)
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         positional = self.takes.child(0).num_children
@@ -81,7 +86,7 @@ class Signature:
             if set(given) == set(self.names):
                 args, kwargs = tuple(given.pop(name) for name in self.names[:positional]), given
         try:
-            return self.takes.flatten_up_to((args, kwargs))
+            return self.takes.flatten_up_to(_conform((args, kwargs), self.takes))
         except ValueError as error:
             got = f"{len(args)} positional" + (f" and the keywords {', '.join(kwargs)}" if kwargs else "")
             takes = ", ".join(each["name"] for each in self.inputs)
@@ -131,6 +136,27 @@ class Signature:
                     f"{symbol}, {sources[symbol]}, is {sizes[symbol]}" for symbol in sizes if symbol in text
                 )
                 raise InputError(f"the model was traced for sizes with {text}, but {where}")
+
+
+def _unfold(spec: TreeSpec) -> Any:
+    return None if spec.is_leaf() else (spec.type, spec.context, list(map(_unfold, spec.children())))
+
+
+def _fold(tree: Any) -> TreeSpec:
+    return tree_structure(0) if tree is None else TreeSpec(tree[0], tree[1], list(map(_fold, tree[2])))
+
+
+def _restore(fields: dict[str, Any]) -> Signature:
+    return Signature(**{**fields, "takes": _fold(fields["takes"]), "gives": _fold(fields["gives"])})
+
+
+def _conform(value: Any, spec: TreeSpec) -> Any:
+    """Lets a list stand for a tuple, and the other way round."""
+    if spec.type in (list, tuple) and type(value) in (list, tuple) and len(value) == spec.num_children:
+        return spec.type([_conform(item, child) for item, child in zip(value, spec.children(), strict=True)])
+    if spec.type is dict and type(value) is dict and set(value) == set(spec.context):
+        return {key: _conform(value[key], child) for key, child in zip(spec.context, spec.children(), strict=True)}
+    return value
 
 
 def check_tensor(name: str, value: Any, device: torch.device) -> None:
