@@ -113,15 +113,7 @@ INLINE vfloat at_least(vfloat x, vfloat low) { return _mm256_max_ps(low, x); }
 INLINE vfloat at_most(vfloat x, vfloat high) { return _mm256_min_ps(high, x); }
 INLINE vfloat root(vfloat x) { return _mm256_sqrt_ps(x); }
 INLINE vfloat load_where(const float *from, vint mask) { return _mm256_maskload_ps(from, (__m256i)mask); }
-INLINE vfloat load_first(const float *from, int64_t count) {
-  return __builtin_expect(count == LANES, 1) ? load(from) : load_where(from, first_lanes(count));
-}
-INLINE void store_first(float *to, vfloat x, int64_t count) {
-  if (__builtin_expect(count == LANES, 1))
-    store(to, x);
-  else
-    _mm256_maskstore_ps(to, (__m256i)first_lanes(count), x);
-}
+INLINE void store_part(float *to, vfloat x, int64_t count) { _mm256_maskstore_ps(to, (__m256i)first_lanes(count), x); }
 INLINE vfloat from_float16(vhalf x) { return _mm256_cvtph_ps((__m128i)x); }
 INLINE vhalf to_float16(vfloat x) { return (vhalf)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE vfloat permute(vfloat x, vint order) { return _mm256_permutevar8x32_ps(x, (__m256i)order); }
@@ -152,6 +144,14 @@ static __attribute__((noinline)) vfloat load_where(const float *from, vint mask)
   LANEWISE(mask[i] ? ((const float_in_memory *)from)[i] : 0);
 }
 static __attribute__((noinline)) void store_part(float *to, vfloat x, int64_t count) { memcpy(to, &x, 4 * count); }
+INLINE vfloat permute(vfloat x, vint order) { LANEWISE(x[order[i]]); }
+#define ZIP_LOW 0, 4, 1, 5
+#define ZIP_HIGH 2, 6, 3, 7
+
+#endif
+
+// Without masks that are free, a whole vector is worth a test.
+#if !defined(__AVX512F__)
 INLINE vfloat load_first(const float *from, int64_t count) {
   return __builtin_expect(count == LANES, 1) ? load(from) : load_where(from, first_lanes(count));
 }
@@ -161,13 +161,6 @@ INLINE void store_first(float *to, vfloat x, int64_t count) {
   else
     store_part(to, x, count);
 }
-INLINE vfloat permute(vfloat x, vint order) { LANEWISE(x[order[i]]); }
-#define ZIP_LOW 0, 4, 1, 5
-#define ZIP_HIGH 2, 6, 3, 7
-
-#endif
-
-#if !defined(__AVX512F__)
 INLINE vhalf load_halves(const void *from, int64_t count) {
   vhalf x = {0};
   if (__builtin_expect(count == LANES, 1)) return *(const vhalf_in_memory *)from;
