@@ -1,6 +1,5 @@
 """Seeded random ONNX graphs. Each move proposes some nodes, which stay if ONNX Runtime runs them at every size."""
 
-import copy
 import random
 
 import numpy as np
@@ -14,10 +13,6 @@ UNARY = ["Relu", "Tanh", "Sigmoid", "Neg", "Abs", "Erf", "Gelu", "HardSwish", "S
 
 
 def run_onnxruntime(model, feeds):
-    # Its shape inference sometimes disagrees with its kernels, so it is not told the sizes.
-    model = copy.deepcopy(model)
-    for size in (size for port in model.graph.input for size in port.type.tensor_type.shape.dim):
-        size.Clear()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
@@ -52,7 +47,7 @@ class RandomGraph:
         results = [helper.make_empty_tensor_value_info(name) for name in outputs or self.outputs]
         weights = [numpy_helper.from_array(value, name) for name, value in self.weights.items() if name in used]
         graph = helper.make_graph(nodes, "random", ports, results, weights)
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10)
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 22)], ir_version=10)
 
     def feeds(self, inputs=None):
         return [{name: self.values[name][call] for name in inputs or self.inputs} for call in range(3)]

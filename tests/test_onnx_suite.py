@@ -1,16 +1,19 @@
 """ONNX's own back end tests, from the installed package. Each passes or is refused, for a reason listed here."""
 
+import copy
 import functools
 import re
 import warnings
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
+from onnx.reference import ReferenceEvaluator
 
 import burnish
 from burnish import onnx_backend
@@ -24,24 +27,46 @@ REFUSALS = re.compile(
 )
 
 
-def inverse_dft(model, inputs):
+def inverse_dft(case, inputs, expected):
     """The suite's values hold the rounding errors of a float32 FFT, which are larger than its own tolerance."""
     y = np.fft.ifft(inputs[0].astype(np.float64) @ [1, 1j], axis=1)
     return [np.stack([y.real, y.imag], -1).astype(np.float32)]
 
 
-def unpool(model, inputs):
+def unpool(case, inputs, expected):
     """The suite counts the indices in a tensor other than the result, unlike MaxPool, PyTorch and ONNX Runtime."""
-    model = onnx.ModelProto.FromString(model.SerializeToString())
+    model = copy.deepcopy(case.model)
     model.ir_version = 10
     return list(reference(model, {port.name: x for port, x in zip(model.graph.input, inputs, strict=True)}).values())
 
 
+def small_integers(case, inputs, expected):
+    """ONNX leaves a real that does not fit undefined, and the suite's values change with the version of ml_dtypes."""
+    limits, x = ml_dtypes.iinfo(expected[0].dtype), as_array(inputs[0])
+    return [np.where((x >= limits.min) & (x <= limits.max), expected[0].astype(np.int8), 0).astype(expected[0].dtype)]
+
+
+def float32_attention(case, inputs, expected):
+    """The suite rounds every step to float16, which takes up nearly all of its tolerance; a GPU rounds elsewhere."""
+    (whole,) = (each.model for each in load("node") if each.name == case.name.removesuffix("_expanded"))
+    wide = [x.astype(np.float32) if x.dtype == np.float16 else x for x in inputs]
+    results = ReferenceEvaluator(whole).run(
+        None, {port.name: x for port, x in zip(whole.graph.input, wide, strict=True)}
+    )
+    return [y.astype(np.float16) for y in results]
+
+
+# By "device name".
 OTHER_ANSWERS = {
-    "test_dft_inverse": inverse_dft,
-    "test_dft_inverse_opset19": inverse_dft,
-    "test_maxunpool_export_with_output_shape": unpool,
+    r".* test_dft_inverse(_opset19)?": inverse_dft,
+    r".* test_maxunpool_export_with_output_shape": unpool,
+    r".* test_cast(like)?_FLOAT(16)?_to_U?INT[24](_expanded)?": small_integers,
+    r"cuda test_attention_.*_fp16(_expanded)?": float32_attention,
 }
+
+
+def as_array(value):
+    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
 @functools.cache
@@ -70,29 +95,38 @@ def passes(case, device):
         try:
             actual = prepared.run(inputs)
         except burnish.UnsupportedError as error:
-            assert REFUSALS.search(str(error)), f"{case.name}: {error}"
+            assert REFUSALS.search(str(error)), error
             return False
-        expected = [numpy_helper.to_array(y) if isinstance(y, onnx.TensorProto) else y for y in outputs]
-        if case.name in OTHER_ANSWERS:
-            expected = OTHER_ANSWERS[case.name](model, inputs)
-        try:
-            Runner.assert_similar_outputs(expected, actual, case.rtol, case.atol)
-        except AssertionError as error:
-            raise AssertionError(f"{case.name}: {error}") from None
+        expected = [as_array(y) for y in outputs]
+        for pattern, answer in OTHER_ANSWERS.items():
+            if re.fullmatch(pattern, f"{device} {case.name}"):
+                expected = answer(case, inputs, expected)
+        Runner.assert_similar_outputs(expected, actual, case.rtol, case.atol)
     return True
+
+
+def share_that_passes(cases, device):
+    """Fails with every wrong answer at once."""
+    passed, faults = 0, []
+    for case in cases:
+        try:
+            passed += passes(case, device)
+        except (AssertionError, burnish.Error) as error:
+            faults.append(f"{case.name}: {error}"[:600])
+    assert not faults, "\n".join(faults)
+    print(f"{passed} of {len(cases)} pass")
+    return passed / len(cases)
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_node_tests(device, shard):
-    results = [passes(case, device) for case in load("node")[shard::SHARDS]]
-    print(f"{sum(results)} of {len(results)} pass")
-    assert np.mean(results) >= 0.92
+    assert share_that_passes(load("node")[shard::SHARDS], device) >= 0.92
 
 
 @pytest.mark.parametrize(("kind", "least"), [("pytorch-converted", 0.7), ("pytorch-operator", 0.6), ("simple", 0.6)])
 def test_model_tests(device, kind, least):
     """Most of these models are of operator set 6."""
-    assert np.mean([passes(case, device) for case in load(kind)]) >= least
+    assert share_that_passes(load(kind), device) >= least
 
 
 def test_an_input_that_decides_axes_is_built_in_again_when_it_changes():

@@ -122,7 +122,7 @@ CASES = [
     *[case(op, ROWS, opset=opset, axis=1) for op in ("Softmax", "LogSoftmax", "Hardmax") for opset in (11, 13)],
     # Reductions
     case("ReduceSum", IMAGE, ints(0, 2), keepdims=0),
-    case("ReduceSum", IMAGE, opset=11, axes=[-1]),
+    case("ReduceSum", IMAGE, opset=11, axes=[3]),
     case("ReduceSum", real("n", "h", low=0, high=3000, dtype=np.float16), ints(1), tolerance=1e-3),
     case("ReduceMean", IMAGE, opset=17, axes=[2, 3]),
     case("ReduceMean", whole("n", "w", low=0, high=99, dtype=np.int32), ints(1)),
@@ -131,10 +131,10 @@ CASES = [
     case("ReduceL2", IMAGE),
     case("ReduceLogSumExp", real("n", "w", low=500, high=900), ints(1)),
     case("ArgMax", whole("n", "h", "w", dtype=np.int32), axis=1, select_last_index=1),
-    case("ArgMin", whole("n", "h", "w", dtype=np.int32), axis=-1, keepdims=0),
+    case("ArgMin", whole("n", "h", "w", dtype=np.int32), axis=2, keepdims=0),
     case("CumSum", ROWS, np.int64(1), exclusive=1, reverse=1),
-    case("TopK", whole("n", "h", "w"), ints(4), axis=1, outputs=2),
-    case("TopK", ROWS, opset=9, k=2, outputs=2),
+    case("TopK", whole("n", "h", "w"), ints(4), axis=1, outputs=2, empty=False),
+    case("TopK", ROWS, opset=9, k=2, outputs=2, empty=False),
     case("Unique", whole("n", "w"), outputs=4, sorted=0),
     case("Unique", whole("w", 2, low=0, high=2), outputs=4, axis=0),
     # Shapes
@@ -181,8 +181,8 @@ CASES = [
     case("Compress", ROWS, truth("h"), axis=1),
     case("ReverseSequence", ROWS, whole("n", low=0, high=7), batch_axis=0, time_axis=1),
     # Products
-    case("MatMul", real("n", 1, "h", "w"), real(2, "w", 3)),
-    case("MatMul", real("w"), real("n", "w", "h")),
+    case("MatMul", real("n", 1, "h", "w"), real(2, "w", 3), empty=False),
+    case("MatMul", real("w"), real("n", "w", "h"), empty=False),
     case("MatMul", real("h", "n"), real("n", "w")),
     case("MatMul", whole("n", "w", low=-(2**28), high=2**28), whole("w", 3, low=-(2**28), high=2**28)),
     case("Gemm", real("h", "n"), real("w", "h"), real("w"), transA=1, transB=1, alpha=0.5, beta=-2.0),
@@ -471,6 +471,22 @@ def test_lower_precision_keeps_byte_products_exact(device, precision):
         assert_close(
             burnish.build(model, device=device, precision=precision, tune=False).run(inputs), reference(model, inputs)
         )
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "attributes", "shape"),
+    [
+        ("TopK", [ROWS, ints(4)], {"outputs": 2}, (0, 7, 4)),
+        ("MatMul", [real("n", 1, "h", "w"), real(2, "w", 3)], {}, (0, 2, 7, 3)),
+        ("ConvTranspose", [IMAGE, normal(4, 2, 2, 2)], {"strides": [2, 2]}, (0, 2, 14, 20)),
+        ("Resize", [IMAGE, None, floats(1, 1, 2, 1.5)], {"mode": "linear"}, (0, 4, 14, 15)),
+        ("Attention", [IMAGE, IMAGE, IMAGE], {"opset": 23}, (0, 4, 7, 10)),
+    ],
+)
+def test_empty_batches_that_onnx_runtime_does_not_take(device, op, operands, attributes, shape):
+    model, feeds = single_node_model(op, operands, **attributes)
+    inputs = {name: feed.sample(EMPTY, np.random.default_rng(0)) for name, feed in feeds.items()}
+    assert burnish.build(model, device=device, tune=False).run(inputs)["y0"].shape == shape
 
 
 def test_half_precision_statistics_do_not_overflow(device):
