@@ -458,7 +458,6 @@ def test_noise_is_normal_and_changes_with_the_inputs(device):
     np.testing.assert_allclose((draws**4).mean(1), 3, atol=0.16)
 
 
-@pytest.mark.xfail(strict=True, reason="a product whose cast is not in its epilogue is stored in 16 bits")
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_lower_precision_keeps_byte_products_exact(device, precision):
     for op, operands in [

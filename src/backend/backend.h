@@ -30,6 +30,7 @@ typedef struct {
 typedef struct {
   bn_arena *arena;
   BN_LIST(bn_tactic) list;
+  int repeats;  // the layers that equal the first group, and so share its tuning: more tactics pay for many
 } bn_offers;
 
 // A back end's kernel begins with this.

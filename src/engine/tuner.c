@@ -130,7 +130,22 @@ static void enter(tuner *t, int index, int span, int count) {
   e->contest = c;
 }
 
+// For each group, the number of equal ones.
+static int *const *count_repeats(const tuner *t) {
+  bn_table by_signature = {.arena = t->arena};
+  int **counts = BN_NEW(t->arena, int *, t->group_count);
+  for (int index = 0; index < t->group_count; index++) {
+    const uint64_t signature = bn_signature(t->arena, t->groups + index, 1);
+    counts[index] = bn_find(&by_signature, &signature, sizeof signature);
+    if (!counts[index])
+      bn_insert(&by_signature, &signature, sizeof signature, counts[index] = BN_NEW(t->arena, int, 1));
+    ++*counts[index];
+  }
+  return counts;
+}
+
 static void collect_offers(tuner *t) {
+  int *const *repeats = count_repeats(t);
   bn_backend *backend = t->device->backend;
   bn_offers offers = {t->arena};
   for (int index = 0; index < t->group_count; index++) {
@@ -139,6 +154,7 @@ static void collect_offers(tuner *t) {
            t->groups[index + reach].segment == t->groups[index].segment)
       reach++;
     offers.list.count = 0;
+    offers.repeats = *repeats[index];
     backend->offer(backend, t->groups + index, reach, &offers);
     for (int span = 1; span <= reach; span++) {
       const int count = admit(t, &offers, span, &t->places[index].spans[span]);
@@ -283,6 +299,7 @@ static void run_trials(tuner *t) {
 }
 
 static double least_estimate(const entry *e) {
+  BN_ASSERT(e->contest);
   return e->tactics[best_estimate(e->tactics, e->contest->count)].estimate;
 }
 

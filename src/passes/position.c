@@ -28,7 +28,7 @@ static bn_affine flatten_axes(bn_graph *graph, const bn_domain *domain, const bn
                               int end) {
   bn_affine flat = bn_affine_constant(domain, bn_int(graph, 0));
   bn_dim stride = bn_int(graph, 1);
-  for (int axis = end - 1; axis >= first; axis--) {
+  for (int axis = end; axis-- > first;) {
     if (bn_dim_is(position->shape[axis], 1)) continue;  // out of range only under a guard that fails
     bn_affine_add(domain, &flat, &position->coordinates[axis], stride);
     stride = bn_dim_mul(stride, position->shape[axis]);
@@ -189,8 +189,8 @@ bool bn_add_reduced_axes(bn_walk *walk, int place, const bn_dim *extents, int co
 
 bn_position bn_walk_position(const bn_walk *walk) {
   const bn_node *node = walk->node;
-  bn_position position = {0};
-  for (int axis = 0; axis < node->rank; position.rank = ++axis) {
+  bn_position position = {node->rank};
+  for (int axis = 0; axis < node->rank; axis++) {
     position.shape[axis] = node->dims[axis];
     position.coordinates[axis] = bn_affine_constant(&walk->domain, bn_int(node->graph, 0));
   }

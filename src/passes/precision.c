@@ -47,11 +47,31 @@ bn_table bn_product_weights(bn_graph *graph) {
   return names;
 }
 
+// Marks the nodes that become integers, as the sums of quantised products do. Rounding them would show.
+static const bool *find_exact_sums(bn_graph *graph) {
+  const bn_nodes live = bn_live_nodes(graph);
+  bool *exact = BN_NEW(graph->arena, bool, graph->nodes.count);
+  for (int i = live.count - 1; i >= 0; i--) {
+    const bn_node *node = live.items[i];
+    const bool to_integer = node->kind == BN_CAST && !bn_is_float(node->type) && node->type != BURNISH_BOOL;
+    const bool keeps_integers = bn_is_relayout(node) || node->kind == BN_CONCAT || node->kind == BN_PAD ||
+                                bn_is_map(node, BN_ADD_FN) || bn_is_map(node, BN_SUB_FN);
+    for (int j = 0; j < node->input_count; j++)
+      exact[node->inputs[j]->id] |= to_integer || (keeps_integers && exact[node->id]);
+  }
+  return exact;
+}
+
+typedef struct {
+  const bn_pass_settings *settings;
+  const bool *exact;
+} lowering;
+
 static bn_node *lowering_rule(bn_node *node, const bn_node *old, void *user) {
-  (void)old;
-  const bn_pass_settings *settings = user;
+  const lowering *l = user;
+  const bn_pass_settings *settings = l->settings;
   bn_graph *graph = node->graph;
-  if (node->with.operand_type != BURNISH_FLOAT32 || node->constant) return NULL;
+  if (node->with.operand_type != BURNISH_FLOAT32 || node->constant || l->exact[old->id]) return NULL;
   for (int i = 0; i < node->input_count && is_multiplied(node, i); i++) {
     const bn_node *base = bn_base_of(node->inputs[i]);
     if (base->kind != BN_CONST || bn_fits_type(base->with.data, base->count->min, settings->precision)) continue;
@@ -65,7 +85,7 @@ static bn_node *lowering_rule(bn_node *node, const bn_node *old, void *user) {
 }
 
 void bn_lower_precision(bn_graph *graph, const bn_pass_settings *settings) {
-  if (bn_is_half(settings->precision)) bn_rewrite(graph, lowering_rule, (void *)settings);
+  if (bn_is_half(settings->precision)) bn_rewrite(graph, lowering_rule, &(lowering){settings, find_exact_sums(graph)});
 }
 
 static bn_node *widening_rule(bn_node *node, const bn_node *old, void *user) {
