@@ -220,7 +220,7 @@ bool bn_locate(bn_node *node, bn_node **base, bn_affine *at) {
   *at = bn_affine_constant(&(bn_domain){node->rank}, flat.offset);
   for (int axis = walk.domain.rank - 1; axis >= 0; axis--) {
     bn_dim *stride = &at->strides[walk.along[axis]];
-    if (bn_dim_is(walk.step[axis], 1)) *stride = flat.strides[axis];
+    if (walk.step[axis] == bn_int(node->graph, 1)) *stride = flat.strides[axis];
     if (flat.strides[axis] != bn_dim_mul(*stride, walk.step[axis])) return false;
   }
   return true;
