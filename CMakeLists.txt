@@ -57,9 +57,7 @@ add_library(burnish SHARED ${CMAKE_BINARY_DIR}/library.c)
 target_include_directories(burnish PUBLIC include)
 target_link_libraries(burnish PRIVATE -Wl,--push-state,--whole-archive burnish_core -Wl,--pop-state)
 target_link_options(burnish PRIVATE -Wl,--version-script=${CMAKE_BINARY_DIR}/exports.map)
-# The search path leads from site-packages/burnish/lib to where pip puts NVRTC.
-set_target_properties(burnish PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${BURNISH_OUTPUT}/lib
-                      INSTALL_RPATH "$ORIGIN/../../nvidia/cu13/lib;$ORIGIN/../../nvidia/cuda_nvrtc/lib")
+set_target_properties(burnish PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${BURNISH_OUTPUT}/lib)
 
 # The library comes first, so that the archive supplies only the parts of src/base that the command uses.
 file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)

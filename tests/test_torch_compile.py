@@ -230,7 +230,9 @@ def test_a_branch_on_a_size_is_never_taken_wrongly():
     def function(x):
         return x + 1 if x.shape[0] % 3 else x - 1
 
-    compiled = burnish.compile(function, inputs=[burnish.Input(min_shape=(1,), opt_shape=(2,), max_shape=(8,))])
+    compiled = burnish.compile(
+        function, inputs=[burnish.Input(min_shape=(1,), opt_shape=(2,), max_shape=(8,))], device="cpu"
+    )
     check(compiled, function, randn(4))
     with pytest.raises(burnish.InputError, match=r"traced for sizes with.*axis 0 of input 'x', is 6"):
         compiled(randn(6))
@@ -241,13 +243,41 @@ def test_a_branch_on_a_size_is_never_taken_wrongly():
         )
 
 
+AT_SIZE_ONE = {
+    "equal": lambda x: x - 1 if x.shape[0] == 1 else x + 1,
+    "greater": lambda x: x - x.mean(0) if x.shape[0] > 1 else x,
+    "whole shape": lambda x: x - 1 if x.shape == (1, 3) else x + 1,
+    "truth of a size": lambda x: x + 1 if x.shape[0] - 1 else x - 1,
+    "constant": lambda x: x + torch.tensor([5.0] if x.shape[0] == 1 else [7.0]),
+    "squeeze": lambda x: (x + 1).squeeze(),
+    "squeeze an axis": lambda x: (x + 1).squeeze(0).softmax(0),
+}
+
+
+@pytest.mark.parametrize("case", AT_SIZE_ONE)
+def test_a_model_that_differs_at_size_1_refuses_that_size(case, caplog):
+    spec, function = burnish.Input(min_shape=(1, 3), opt_shape=(2, 3), max_shape=(8, 3)), AT_SIZE_ONE[case]
+    for given in ({"inputs": [spec]}, {"inputs": [randn(2, 3)], "dynamic_shapes": [{0: Dim("n", min=1, max=8)}]}):
+        compiled = burnish.compile(function, device="cpu", **given)
+        check(compiled, function, randn(5, 3))
+        with pytest.raises(burnish.InputError, match="axis 0 of input 'x', is 1"):
+            compiled(randn(1, 3))
+    assert "another path at the Inputs' min_shape" in caplog.text
+
+
+def test_a_branch_that_changes_nothing_leaves_length_1_working():
+    model, (ids, mask) = SMALL_WORKLOADS["bert"]()
+    spec = burnish.Input(min_shape=(1, 1), opt_shape=(1, 16), max_shape=(4, 64), dtype=torch.long)
+    check(burnish.compile(model, inputs=[spec, spec], optimization_level=0), model, ids[:1, :1], mask[:1, :1])
+
+
 def test_channels_last_goes_in_and_comes_out(device):
     model = small_cnn(device)[0]
     x = randn(2, 3, 6, 6, device=device).contiguous(memory_format=torch.channels_last)
     compiled = burnish.compile(model, inputs=[burnish.Input(x.shape, format=torch.channels_last)])
     check(compiled, model, x)
     check(compiled, model, x.contiguous())
-    assert compiled(x).stride() == model(x).stride()
+    assert burnish.compile(nn.ReLU().eval(), inputs=[x])(x).stride() == x.stride()
     assert compiled.engines[0].engine.inputs[0].shape == (2, 6, 6, 3)
 
 

@@ -285,7 +285,9 @@ VARYING = {
 @pytest.mark.parametrize("case", VARYING)
 def test_operators_on_sizes_that_vary(case, device):
     spec = burnish.Input(min_shape=(1, 4, 3), opt_shape=(2, 6, 3), max_shape=(5, 9, 3))
-    compiled = burnish.compile(VARYING[case], inputs=[spec], require_full_compilation=True, optimization_level=0)
+    compiled = burnish.compile(
+        VARYING[case], inputs=[spec], device=device, require_full_compilation=True, optimization_level=0
+    )
     for shape in [(1, 4, 3), (5, 9, 3), (3, 5, 3)]:
         check(compiled, VARYING[case], randn(*shape, device=device))
 

@@ -53,7 +53,9 @@ def capture_model(
     module = as_module(model, method)
     if arguments is None:
         raise OptionError("compiling a module needs `inputs`: example tensors, or burnish.Input for each")
-    return capture.read_exported(capture.export(module, arguments, dynamic_shapes), arguments, settings)
+    return capture.read_exported(
+        capture.export(module, arguments, dynamic_shapes, settings.device), arguments, settings
+    )
 
 
 def _prepare(model: Any, method: str, keywords: dict[str, Any]) -> tuple[Captured, Settings, torch.device]:

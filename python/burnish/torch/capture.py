@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -18,10 +17,12 @@ from torch.utils import _pytree as pytree
 
 from ..errors import Error, InputError, ModelError, OptionError, UnsupportedError
 from . import signature as signatures
+from .conditions import export_with_branches, find_conditions
 from .program import Program, decompositions
-from .settings import Settings
+from .settings import Settings, log
 from .signature import Signature
-from .specs import Input, Range
+from .specs import Input, Range, resolve_device
+from .torchscript import Interpreted
 
 
 class Arguments(NamedTuple):
@@ -72,8 +73,19 @@ def _tracing() -> Iterator[None]:
         ) from error
 
 
-def export(module: torch.nn.Module, arguments: Arguments, dynamic_shapes: Any = None) -> ExportedProgram:
-    device = device_of([*module.parameters(), *module.buffers(), *pytree.tree_leaves(tuple(arguments))])
+def _tracing_device(module: torch.nn.Module, arguments: Arguments, wanted: torch.device | None) -> torch.device:
+    """That of the model's tensors. With none, the device that was asked for, or else the GPU where there is one."""
+    constants = module.constants() if isinstance(module, Interpreted) else []
+    leaves = [*module.parameters(), *module.buffers(), *constants, *pytree.tree_leaves(tuple(arguments))]
+    if any(isinstance(leaf, torch.Tensor) for leaf in leaves):
+        return device_of(leaves)
+    return wanted or resolve_device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def export(
+    module: torch.nn.Module, arguments: Arguments, dynamic_shapes: Any = None, device: torch.device | None = None
+) -> ExportedProgram:
+    device = _tracing_device(module, arguments, device)
     ranged, seen = torch.export.ShapesCollection(), set()
     shared: dict[str, Any] = {}
 
@@ -100,7 +112,7 @@ def export(module: torch.nn.Module, arguments: Arguments, dynamic_shapes: Any = 
             dynamic_shapes = ranged if len(ranged) else None
         elif isinstance(dynamic_shapes, dict | list | tuple):
             args, kwargs = _widen_examples(module, args, kwargs, dynamic_shapes)
-        return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+        return export_with_branches(lambda: torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes))
 
 
 def _widen_examples(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
@@ -172,30 +184,6 @@ def _choose_profiles(nodes: list[Node], leaves: list[Any], bounds: dict[Any, lis
     return profiles
 
 
-def _is_incidental(guard: Any) -> bool:
-    """PyTorch's own rules assume that sizes are not 1, to choose strides and broadcasts that hold at 1 too."""
-    place = guard.sloc.framework_loc
-    file = getattr(place, "filename", str(place))
-    is_internal = file.startswith(os.path.join(os.path.dirname(torch.__file__), "_"))
-    return is_internal and all(isinstance(relation, sympy.Ne) for relation in guard.expr.atoms(sympy.Rel))
-
-
-def _conditions(exported: ExportedProgram, nodes: list[Node]) -> list[list[Any]]:
-    sizes = [size for node in nodes for size in _sizes(node.meta["val"]) if isinstance(size, torch.SymInt)]
-    if not sizes:
-        return []
-    environment = sizes[0].node.shape_env
-    found = [guard.expr for guard in environment.guards if not _is_incidental(guard)]
-    for node in exported.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
-        found += [each.meta["val"].node.expr for each in node.all_input_nodes if hasattr(each.meta["val"], "node")]
-    conditions = []
-    for condition in dict.fromkeys(map(environment.replace, found)):
-        if condition.free_symbols:
-            with contextlib.suppress(KeyError):
-                conditions.append([signatures.encode(condition), str(condition)])
-    return conditions
-
-
 def _describe_input(name: str, node: Node, argument: Any, device: torch.device) -> dict[str, Any]:
     if isinstance(argument, ConstantArgument):
         return {"name": name, "value": argument.value}
@@ -211,7 +199,8 @@ def _describe_input(name: str, node: Node, argument: Any, device: torch.device) 
 
 def _check_ranges(signature: Signature, leaves: list[Any]) -> None:
     """Refuses now what would be refused in a call."""
-    count = max((len(leaf.profiles) for leaf in leaves if isinstance(leaf, Input)), default=0)
+    specs = [leaf for leaf in leaves if isinstance(leaf, Input)]
+    count = max((len(leaf.profiles) for leaf in specs), default=0)
     for index, corner in ((index, corner) for index in range(count) for corner in range(3)):
         shapes = [
             [r[corner] for r in leaf.profiles[index % len(leaf.profiles)]]
@@ -225,6 +214,9 @@ def _check_ranges(signature: Signature, leaves: list[Any]) -> None:
             signature.check_shapes(shapes)
         except InputError as error:
             field = ("min_shape", "opt_shape", "max_shape")[corner]
+            if corner < 2 and any(r[corner] <= 1 < r[2] for leaf in specs for r in leaf.envelope):
+                log.warning("the model takes another path at the Inputs' %s, so that is refused: %s", field, error)
+                continue
             raise OptionError(f"the Inputs' {field} does not suit the model: {error}") from None
 
 
@@ -241,7 +233,7 @@ def read_exported(exported: ExportedProgram, arguments: Arguments | None, settin
     names = exported.module_call_graph[0].signature.forward_arg_names or []  # type: ignore[union-attr]
     ties = _group_names({**exported.state_dict, **exported.constants})
     with _tracing():
-        exported = exported.run_decompositions(decompositions(settings))
+        traced, exported = exported, exported.run_decompositions(decompositions(settings))
     stored = {**exported.state_dict, **exported.constants}
     specs = dict(zip(exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True))
     by_target = {spec.target or node.name: node for node, spec in specs.items()}
@@ -261,7 +253,8 @@ def read_exported(exported: ExportedProgram, arguments: Arguments | None, settin
     bounds = _exported_bounds(exported)
     profiles = _choose_profiles(users, leaves, bounds)
     signature.bounds = {str(symbol): span for symbol, span in bounds.items()}
-    signature.conditions = _conditions(exported, users)
+    if varying := [size for node in users for size in _sizes(node.meta["val"]) if isinstance(size, torch.SymInt)]:
+        signature.conditions = find_conditions(traced, exported, varying[0].node.shape_env)
     _check_ranges(signature, leaves)
 
     program = Program(

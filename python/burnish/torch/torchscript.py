@@ -123,6 +123,8 @@ class Interpreted(_Mirror):
         super().__init__(script)
         compiled = script._c._get_method(method)
         graph, kind = compiled.inlined_graph, inspect.Parameter.POSITIONAL_OR_KEYWORD
+        # A frozen module keeps its weights here.
+        self.constants = lambda: [node.output().toIValue() for node in graph.findAllNodes("prim::Constant")]
         signature = inspect.Signature(
             [
                 inspect.Parameter(
