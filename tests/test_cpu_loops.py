@@ -103,6 +103,7 @@ def gelu_by_tanh(x):
         ([node("Gelu", "x", "y")], lambda x: 0.5 * x * (1 + erf(x / math.sqrt(2)))),
         ([node("Gelu", "x", "y", approximate="tanh")], gelu_by_tanh),
         ([node("Sigmoid", "x", "s"), node("Mul", "s x", "y")], lambda x: x * sigmoid(x)),
+        ([node("Tanh", "x", "t"), node("Mul", "t x", "y")], lambda x: x * np.tanh(x)),
         ([node("Sigmoid", "x", "s"), node("Mul", "s x", "a"), node("Add", "a s", "y")], lambda x: (x + 1) * sigmoid(x)),
         ([node("Mul", "x x", "a"), node("Tanh", "a", "t"), node("Mul", "t x", "y")], lambda x: x * np.tanh(x * x)),
     ],

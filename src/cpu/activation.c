@@ -84,7 +84,8 @@ static form apply(bn_function function, form a, form b) {
     case BN_MAX_FN:
     case BN_MIN_FN: return isnan(number) ? unknown : bound(a, number, function == BN_MAX_FN);
     case BN_ERF_FN: return gate_of(a, BN_GATED_ERF);
-    case BN_TANH_FN: return gate_of(a, BN_GATED_TANH);
+    case BN_TANH_FN:  // tanh u = 2 sigmoid 2u - 1
+      return add(multiply(gate_of(multiply(a, (cubic){{2}}), BN_GATED_SIGMOID), (cubic){{2}}), (cubic){{-1}});
     case BN_SIGMOID_FN: return gate_of(a, BN_GATED_SIGMOID);
     default: return unknown;
   }
@@ -103,11 +104,16 @@ static bn_activation activation_of(const form *f) {
     return (bn_activation){BN_CLAMP, (float)f->low, (float)f->high};
   bool tame = is_tame(u[0]) && is_tame(u[1]) && is_tame(u[3]) && is_tame(scale) && is_tame(shift);
   if (!tame || !only(f->plain, 1) || !only(f->gated, 1) || scale <= 0 || u[1] == 0 || u[2] != 0 ||
-      (u[3] != 0 && f->gate != BN_GATED_TANH))
+      (u[3] != 0 && f->gate != BN_GATED_SIGMOID))
     return (bn_activation){0};
-  if (f->gate != BN_GATED_CLAMP)
-    return (bn_activation){f->gate, 0, 0, (float)u[0], (float)u[1], (float)u[3], (float)scale, (float)shift};
-
+  if (f->gate == BN_GATED_ERF)
+    return (bn_activation){f->gate, 0, 0, (float)u[0], (float)u[1], 0, (float)scale, (float)shift};
+  if (f->gate == BN_GATED_SIGMOID) {
+    bn_activation_kind kind = scale != 1 || shift != 0 ? BN_NO_ACTIVATION
+                              : u[3] != 0              ? BN_GATED_CUBIC_SIGMOID
+                                                       : f->gate;
+    return (bn_activation){kind, 0, 0, (float)(-M_LOG2E * u[0]), (float)(-M_LOG2E * u[1]), (float)(-M_LOG2E * u[3])};
+  }
   return (bn_activation){BN_GATED_CLAMP, (float)(scale * f->low + shift), (float)(scale * f->high + shift),
                          (float)(scale * u[0] + shift), (float)(scale * u[1])};
 }

@@ -19,11 +19,11 @@ typedef void (*bn_tile_function)(bn_tile out, const bn_tile *args, int64_t rows,
 
 typedef enum {
   BN_NO_ACTIVATION,
-  BN_CLAMP,          // x held within [low, high]
-  BN_GATED_CLAMP,    // x * (u held within [low, high]), where u = constant + linear * x
-  BN_GATED_ERF,      // x * (scale * erf(u) + shift)
-  BN_GATED_SIGMOID,  // likewise
-  BN_GATED_TANH,     // likewise, with cubic * x^3 added to u
+  BN_CLAMP,                // x held within [low, high]
+  BN_GATED_CLAMP,          // x * (u held within [low, high]), where u = constant + linear * x
+  BN_GATED_ERF,            // x * (scale * erf(u) + shift)
+  BN_GATED_SIGMOID,        // x / (1 + 2^u)
+  BN_GATED_CUBIC_SIGMOID,  // likewise, with cubic * x^3 added to u
 } bn_activation_kind;
 
 typedef struct {

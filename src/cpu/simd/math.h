@@ -16,22 +16,32 @@ INLINE vfloat polynomial(vfloat x, const float *coefficients, int count) {
 #define LN2_HIGH 0x1.62e4p-1F
 #define LN2_LOW 0x1.7f7d1cp-20F
 
-// Right for x within [-104, 89], and for NaN.
-INLINE vfloat bounded_exp(vfloat x) {
-  static const float series[] = {1, 1, 0.499999996F, 0.166665772F, 0.0416668535F, 0.00836316216F, 0.00139013029F};
-  vfloat shifted = fmadd(x, splat((float)M_LOG2E), splat(ROUNDER)), n = shifted - ROUNDER;
-  vfloat rest = fmadd(n, splat(-LN2_LOW), fmadd(n, splat(-LN2_HIGH), x));
-  vfloat mantissa = polynomial(rest, series, BN_COUNT(series));
+// x 2^n, where `shifted` is n + ROUNDER.
+INLINE vfloat times_power(vfloat x, vfloat shifted) {
 #if defined(__AVX512F__)
-  return _mm512_scalef_ps(mantissa, n);
+  return _mm512_scalef_ps(x, shifted - ROUNDER);
 #else
   // Two factors reach both the subnormals and infinity.
   vint power = (vint)shifted - (vint)splat(ROUNDER), half = power >> 1;
-  return mantissa * (vfloat)((vuint)(half + 127) << 23) * (vfloat)((vuint)(power - half + 127) << 23);
+  return x * (vfloat)((vuint)(half + 127) << 23) * (vfloat)((vuint)(power - half + 127) << 23);
 #endif
 }
 
-INLINE vfloat vector_exp(vfloat x) { return bounded_exp(clamp(x, -104, 89)); }
+INLINE vfloat vector_exp(vfloat x) {
+  static const float series[] = {1, 1, 0.499999996F, 0.166665772F, 0.0416668535F, 0.00836316216F, 0.00139013029F};
+  x = clamp(x, -104, 89);
+  vfloat shifted = fmadd(x, splat((float)M_LOG2E), splat(ROUNDER)), n = shifted - ROUNDER;
+  vfloat rest = fmadd(n, splat(-LN2_LOW), fmadd(n, splat(-LN2_HIGH), x));
+  return times_power(polynomial(rest, series, BN_COUNT(series)), shifted);
+}
+
+// 2^x, for x within [-150, 129] or NaN. It is quicker than exp, and serves where x has been rounded already.
+INLINE vfloat power_of_two(vfloat x) {
+  static const float series[] = {1, 0.693147144F, 0.240223513F, 0.055505002F, 0.00966624547F, 0.00133335475F};
+  vfloat shifted = x + ROUNDER;
+  return times_power(polynomial(x - (shifted - ROUNDER), series, BN_COUNT(series)), shifted);
+}
+
 INLINE vfloat vector_sigmoid(vfloat x) { return 1 / (1 + vector_exp(-x)); }
 
 // x P(x^2) / Q(x^2), for an odd function that tends to 1. At `limit` the quotient is a few ulps past 1, so the tails
@@ -82,8 +92,8 @@ INLINE vfloat activated(vfloat x, bn_activation_kind kind, const bn_activation *
   if (kind == BN_GATED_CLAMP)
     return x * clamp(fmadd(x, splat(with->linear), splat(with->constant)), with->low, with->high);
   vfloat slope = splat(with->linear);
-  if (kind == BN_GATED_TANH) slope = fmadd(x * x, splat(with->cubic), slope);
+  if (kind == BN_GATED_CUBIC_SIGMOID) slope = fmadd(x * x, splat(with->cubic), slope);
   vfloat u = fmadd(x, slope, splat(with->constant));
-  vfloat gate = kind == BN_GATED_ERF ? vector_erf(u) : kind == BN_GATED_TANH ? vector_tanh(u) : vector_sigmoid(u);
-  return x * fmadd(gate, splat(with->scale), splat(with->shift));
+  if (kind == BN_GATED_ERF) return x * fmadd(vector_erf(u), splat(with->scale), splat(with->shift));
+  return x / (1 + power_of_two(clamp(u, -40, 129)));
 }

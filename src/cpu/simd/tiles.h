@@ -76,7 +76,7 @@ INLINE void map_tile(bn_tile out, const bn_tile *args, int arity, int64_t rows, 
   }
 VECTOR_FUNCTIONS(DEFINE_TILE_FUNCTION)
 
-#define ACTIVATIONS(X) X(BN_CLAMP) X(BN_GATED_CLAMP) X(BN_GATED_ERF) X(BN_GATED_TANH) X(BN_GATED_SIGMOID)
+#define ACTIVATIONS(X) X(BN_CLAMP) X(BN_GATED_CLAMP) X(BN_GATED_ERF) X(BN_GATED_CUBIC_SIGMOID) X(BN_GATED_SIGMOID)
 #define DEFINE_ACTIVATION(kind) DEFINE_VECTOR_FUNCTION(vector_##kind, activated(a, kind, with))
 ACTIVATIONS(DEFINE_ACTIVATION)
 
@@ -193,7 +193,7 @@ DEFINE_CONVERTERS(bfloat16)
 // ---- Attention's softmax
 
 // Terms too small to be normal numbers become 0, since subnormals slow some processors' products down.
-INLINE vfloat softmax_term(vfloat x) { return choose(x < -87, splat(0), bounded_exp(x)); }
+INLINE vfloat softmax_term(vfloat x) { return choose(x < -86, splat(0), power_of_two(x * (float)M_LOG2E)); }
 
 // A NaN that this drops still reaches the sum.
 DEFINE_VECTOR_FUNCTION(vector_peak, at_least(a, b))
