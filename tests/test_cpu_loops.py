@@ -137,7 +137,12 @@ def test_rounding_to_16_bits():
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "uint8", "bool", "int32", "float64"])
 def test_transposes(dtype):
-    cases = [((70, 131), (1, 0)), ((2, 3, 901), (0, 2, 1)), ((2, 901, 3), (0, 2, 1)), ((5, 2, 17, 33), (3, 1, 0, 2))]
+    cases = [
+        ((70, 131), (1, 0)),
+        *(((2, planes, 901), (0, 2, 1)) for planes in (2, 3, 4, 5)),
+        ((2, 901, 3), (0, 2, 1)),
+        ((5, 2, 17, 33), (3, 1, 0, 2)),
+    ]
     for shape, order in cases:
         x = typed(dtype, *shape)
         exactly(compute([node("Transpose", "x", "y", perm=order)], {"x": x}), x.transpose(order))

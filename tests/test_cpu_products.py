@@ -34,7 +34,9 @@ def check_each_tactic(model, feeds, precision="fp32"):
         for names, y in each_tactic(model, feeds, threads=threads, precision=precision):
             assert_close(y, expected, TOLERANCES[precision])
             rounding = re.sub(
-                r"panels \d+x\d+|(?<=pairs) \d+x\d+|(?<=triples) \d+|, \d+ tiles|loop|depthwise( by channels)?", "", "".join(names)
+                r"panels \d+x\d+|(?<=pairs) \d+x\d+|(?<=triples) \d+|, \d+ tiles|loop|depthwise( by channels)?",
+                "",
+                "".join(names),
             )
             np.testing.assert_array_equal(y, by_rounding.setdefault(rounding, y))
     return by_rounding

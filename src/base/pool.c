@@ -21,30 +21,32 @@
 #define SPINS_BEFORE_YIELD 256
 #define SECONDS_BEFORE_SLEEP 1e-3
 
+// All that passes between the caller and one worker lies on one cache line, since each line costs a trip between cores.
 typedef struct {
   _Alignas(64) _Atomic uint64_t run;  // the indices not yet taken: the first in the low half, the end in the high
+  // A thread reads the job only after it has taken one of these indices, which keeps the job from ending.
+  void (*task)(void *argument, int64_t index, int thread);
+  void *argument;
+  int64_t first;
+  _Atomic uint64_t finished;  // the tasks that this thread has ever done
+  atomic_uint signal;         // changes when there is something to do
   bn_pool *pool;
   pthread_t handle;
 } member;
 
-// Fields that different threads write lie on cache lines of their own.
-struct bn_pool {  // NOLINT(clang-analyzer-optin.performance.Padding)
+struct bn_pool {  // NOLINT(clang-analyzer-optin.performance.Padding): workers do not read the second line
   int threads;
-  member *members;   // the caller is the first
-  int started;       // members with a thread, the caller included
-  atomic_int owner;  // 0, or `process` as it was when a caller took the workers
-  int started_in;    // `process` as it was when the workers started
-
-  // A thread reads the job only after it has taken an index, which keeps the job from ending.
-  _Alignas(64) void (*task)(void *argument, int64_t index, int thread);
-  void *argument;
-  int64_t first;
-  atomic_uint generation;
+  member *members;  // the caller is the first
   atomic_int sleepers;
-  atomic_int caller_processor;  // where the caller was when it last woke the workers
+  atomic_uint alarms;           // what they sleep on
+  atomic_int caller_processor;  // where the caller was when it last woke them
   atomic_bool stopping;
 
-  _Alignas(64) _Atomic int64_t unfinished;
+  _Alignas(64) atomic_int owner;  // 0, or `process` as it was when a caller took the workers
+  int started;                    // members with a thread, the caller included
+  int started_in;                 // `process` as it was when the workers started
+  unsigned signal;
+  uint64_t given;  // the tasks ever given out
 };
 
 // Grows in the child of each fork, where the workers and any other caller are gone.
@@ -130,13 +132,14 @@ static int64_t take(member *from, bool first) {
 }
 
 static void work(bn_pool *pool, int thread) {
-  int64_t done = 0;
+  _Atomic uint64_t *finished = &pool->members[thread].finished;
   for (int i = 0; i < pool->threads; i++) {
     member *from = &pool->members[(thread + i) % pool->threads];
+    uint64_t done = 0;
     for (int64_t index; (index = take(from, i == 0)) >= 0; done++)
-      pool->task(pool->argument, pool->first + index, thread);
+      from->task(from->argument, from->first + index, thread);
+    if (done) atomic_store_explicit(finished, atomic_load(finished) + done, memory_order_release);
   }
-  if (done) atomic_fetch_sub(&pool->unfinished, done);
 }
 
 // The kernel may wake a worker on the caller's own processor and leave it there, where it is of no use.
@@ -151,35 +154,39 @@ static void leave_caller(bn_pool *pool) {
   if (!sched_setaffinity(0, sizeof elsewhere, &elsewhere)) sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
-static void await_job(bn_pool *pool, unsigned seen) {
+static void await_job(member *self, unsigned seen) {
+  bn_pool *pool = self->pool;
   double idle_since = 0;
-  for (unsigned spins = 1; atomic_load(&pool->generation) == seen; spins++) {
+  for (unsigned spins = 1; atomic_load(&self->signal) == seen; spins++) {
     if (!relax(spins)) continue;
     double now = bn_seconds();
     if (idle_since == 0) idle_since = now;
     if (now - idle_since < SECONDS_BEFORE_SLEEP) continue;
+    unsigned alarms = atomic_load(&pool->alarms);
     atomic_fetch_add(&pool->sleepers, 1);
-    syscall(SYS_futex, &pool->generation, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
+    if (atomic_load(&self->signal) == seen)
+      syscall(SYS_futex, &pool->alarms, FUTEX_WAIT_PRIVATE, alarms, NULL, NULL, 0);
     atomic_fetch_sub(&pool->sleepers, 1);
     leave_caller(pool);
   }
 }
 
-static void announce(bn_pool *pool) {
-  atomic_fetch_add(&pool->generation, 1);
+static void wake_sleepers(bn_pool *pool) {
+  atomic_thread_fence(memory_order_seq_cst);
   if (!atomic_load(&pool->sleepers)) return;
   atomic_store(&pool->caller_processor, sched_getcpu());
-  syscall(SYS_futex, &pool->generation, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+  atomic_fetch_add(&pool->alarms, 1);
+  syscall(SYS_futex, &pool->alarms, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
 }
 
 static void *serve(void *argument) {
   member *self = argument;
   bn_pool *pool = self->pool;
   for (;;) {
-    unsigned seen = atomic_load(&pool->generation);
+    unsigned seen = atomic_load(&self->signal);
     if (atomic_load(&pool->stopping)) return NULL;
     work(pool, (int)(self - pool->members));
-    await_job(pool, seen);
+    await_job(self, seen);
   }
 }
 
@@ -187,7 +194,8 @@ static void *serve(void *argument) {
 static void start_workers(bn_pool *pool) {
   pool->started_in = process;
   atomic_store(&pool->sleepers, 0);
-  for (int i = 0; i < pool->threads; i++) atomic_store(&pool->members[i].run, 0);
+  pool->given = pool->signal = 0;
+  memset(pool->members, 0, pool->threads * sizeof(member));
   sigset_t all, previous;  // signals are for the program's own threads
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &previous);
@@ -203,7 +211,8 @@ static void stop_workers(void *resource) {
   bn_pool *pool = resource;
   if (pool->started_in != process) return;
   atomic_store(&pool->stopping, true);
-  announce(pool);
+  for (int i = 1; i < pool->started; i++) atomic_fetch_add(&pool->members[i].signal, 1);
+  wake_sleepers(pool);
   for (int i = 1; i < pool->started; i++) pthread_join(pool->members[i].handle, NULL);
 }
 
@@ -213,23 +222,35 @@ bn_pool *bn_pool_create(bn_arena *arena, int threads) {
   if (threads > MAX_THREADS) bn_fail(BURNISH_BAD_OPTION, "threads is %d, and the limit is %d", threads, MAX_THREADS);
   bn_pool *pool = memset(bn_allocate_data(arena, sizeof *pool), 0, sizeof *pool);
   pool->threads = threads > 0 ? threads : available_threads();
-  size_t size = pool->threads * sizeof(member);
-  pool->members = memset(bn_allocate_data(arena, size), 0, size);
+  pool->members = bn_allocate_data(arena, pool->threads * sizeof(member));
   bn_defer(arena, stop_workers, pool);
   return pool;
 }
 
 int bn_pool_threads(const bn_pool *pool) { return pool->threads; }
 
-static void share(bn_pool *pool, int64_t count) {
-  atomic_store_explicit(&pool->unfinished, count, memory_order_relaxed);
-  for (int i = 0; i < pool->threads; i++) {
-    uint64_t first = BN_CEIL_DIV(count * i, pool->threads), end = BN_CEIL_DIV(count * (i + 1), pool->threads);
-    atomic_store_explicit(&pool->members[i].run, first | end << 32, memory_order_release);
+static bool all_finished(const bn_pool *pool) {
+  uint64_t finished = 0;
+  for (int i = 0; i < pool->threads; i++) finished += atomic_load(&pool->members[i].finished);
+  return finished == pool->given;
+}
+
+static void share(bn_pool *pool, int64_t first, int64_t count, void (*task)(void *argument, int64_t index, int thread),
+                  void *argument) {
+  pool->given += count;
+  pool->signal++;
+  for (int i = pool->threads - 1; i >= 0; i--) {
+    member *to = &pool->members[i];
+    uint64_t start = BN_CEIL_DIV(count * i, pool->threads), end = BN_CEIL_DIV(count * (i + 1), pool->threads);
+    to->task = task;
+    to->argument = argument;
+    to->first = first;
+    atomic_store_explicit(&to->run, start | end << 32, memory_order_release);
+    atomic_store_explicit(&to->signal, pool->signal, memory_order_release);
   }
-  announce(pool);
+  wake_sleepers(pool);
   work(pool, 0);
-  for (unsigned spins = 1; atomic_load(&pool->unfinished); spins++) relax(spins);
+  for (unsigned spins = 1; !all_finished(pool); spins++) relax(spins);
 }
 
 void bn_parallel(bn_pool *pool, int64_t count, void (*task)(void *argument, int64_t index, int thread),
@@ -239,9 +260,7 @@ void bn_parallel(bn_pool *pool, int64_t count, void (*task)(void *argument, int6
     return;
   }
   if (pool->started_in != process) start_workers(pool);
-  pool->task = task;
-  pool->argument = argument;
-  for (pool->first = 0; pool->first < count; pool->first += INT32_MAX)
-    share(pool, BN_MIN(count - pool->first, INT32_MAX));
+  for (int64_t first = 0; first < count; first += INT32_MAX)
+    share(pool, first, BN_MIN(count - first, INT32_MAX), task, argument);
   atomic_store_explicit(&pool->owner, 0, memory_order_release);
 }

@@ -112,7 +112,7 @@ static void copy_matrix(const bn_isa *isa, bn_matrix to, bn_matrix from, size_t 
   bool square = size == 4 && BN_MIN(rows, columns) > 4;  // enough to transpose in vectors
   if (square && to.column == 1 && from.row == 1 && from.column != 1) {
     isa->transpose(to.data, to.row, from.data, from.column, rows, columns);
-  } else if (square && to.row == 1 && from.column == 1 && to.column != 1) {
+  } else if ((square || (size == 4 && to.column == rows)) && to.row == 1 && from.column == 1 && to.column != 1) {
     isa->transpose(to.data, to.column, from.data, from.row, columns, rows);  // NOLINT(*-suspicious-call-argument)
   } else if (size == 4 && to.column == 1 && (from.column == 0 || from.column == 1)) {
     isa->functions[BN_COPY_FN]((bn_tile){to.data, to.row, 1}, &(bn_tile){from.data, from.row, from.column}, rows,

@@ -152,11 +152,29 @@ DEFINE_FOLD(fold_columns)
 
 // ---- Moving and converting
 
+// Interleaves a few planes, as those of an image, into a dense run. Returns how many rows it did.
+INLINE int64_t interleave(float *to, const float *from, int64_t plane, int64_t rows, int planes) {
+  int64_t r = 0;
+  for (; r + LANES <= rows; r += LANES) {
+    EACH_OF(part, planes) {
+      vint place = lane_numbers() + part * LANES;
+      vfloat x = splat(0);
+      EACH_OF(p, planes) x = choose(place % planes == p, permute(load(from + p * plane + r), place / planes), x);
+      store(to + r * planes + part * LANES, x);
+    }
+  }
+  return r;
+}
+
 // As many rounds of interleaving as a lane's number has bits turn a square of vectors about its diagonal.
 static void transpose(float *to, int64_t to_row, const float *from, int64_t from_column, int64_t rows,
                       int64_t columns) {
+  int64_t done = 0;
+  EACH_OF(extra, 3) {
+    if (to_row == 2 + extra && columns == to_row) done = interleave(to, from, from_column, rows, 2 + extra);
+  }
   for (int64_t c = 0; c < columns; c += LANES) {
-    for (int64_t r = 0; r < rows; r += LANES) {
+    for (int64_t r = done; r < rows; r += LANES) {
       int64_t height = BN_MIN(LANES, rows - r), width = BN_MIN(LANES, columns - c);
       vfloat x[LANES], zipped[LANES];
       EACH_OF(i, LANES) { x[i] = i < width ? load_first(from + (c + i) * from_column + r, height) : splat(0); }
