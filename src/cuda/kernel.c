@@ -32,6 +32,7 @@ static int by_estimate(const void *left, const void *right) {
 void bn_cuda_shortlist(const bn_cuda *cuda, bn_offers *offers, int first, int keep) {
   if (offers->list.count == first) return;
   qsort(offers->list.items + first, offers->list.count - first, sizeof(bn_tactic), by_estimate);
+  keep = offers->repeats >= 6 ? keep * 5 / 2 : offers->repeats >= 3 ? keep * 3 / 2 : keep;
   offers->list.count = BN_MIN(offers->list.count, first + keep * cuda->breadth);
 }
 

@@ -71,7 +71,7 @@ extern const bn_family bn_cuda_loop_family, bn_cuda_scan_family, bn_cuda_mma_fam
 // Adds a tactic with a span of 1, and gives it for adjusting. `settings` is a struct of ints.
 bn_tactic *bn_cuda_offer(bn_offers *offers, const void *settings, size_t size, double microseconds, const char *format,
                          ...) BN_PRINTF(5);
-// Of the offers from `first` on, keeps those with the lowest estimates.
+// Of the offers from `first` on, keeps those with the lowest estimates: `keep`, or more for a layer that repeats.
 void bn_cuda_shortlist(const bn_cuda *cuda, bn_offers *offers, int first, int keep);
 
 bn_cuda_kernel *bn_cuda_kernel_create(const bn_cuda *cuda, bn_arena *arena, const bn_group *groups, int span);

@@ -16,7 +16,9 @@ typedef struct {
 
 enum { MOST_HELD = 32, MOST_SHARED_BYTES = 40 << 10 };
 
-static bool reduces_last_axis(const bn_program *program) { return program->reduced & 1u << program->rank >> 1; }
+static bool reduces_last_axis(const bn_program *program) {
+  return program->reduced && 32 - __builtin_clz(program->reduced) == program->rank;
+}
 
 static uint32_t kept_axes(const bn_program *program) { return ((1u << program->rank) - 1) & ~program->reduced; }
 
