@@ -59,9 +59,7 @@ def test_other_operand_types_are_right(name, precision):
 
 VARIANTS = [
     *itertools.product(["mlp", "conv"], ["split 2", "split 4", "to 2", "exclusive", "g2", "mma.sync 128x128", "x8 s"]),
-    *itertools.product(
-        LARGE, ["ping-pong x1", "ping-pong x2", "persistent x1", "weights to 2", "rows to 2", "256"]
-    ),
+    *itertools.product(LARGE, ["ping-pong x1", "ping-pong x2", "persistent x1", "weights to 2", "rows to 2", "256"]),
     *itertools.product(MANY_HEADS, ["qkv"]),
     ("inverted_residual", "prologue"),
 ]
@@ -94,7 +92,7 @@ def test_overlapped_launches_give_the_same_bits(name, monkeypatch):
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
 @pytest.mark.parametrize("masked", [-np.inf, np.finfo(np.float32).min])
 def test_masked_keys_and_rows(precision, masked):
-    case = attention(2, 20, 150, 32, 32, bias=[2, 1, 20, 150])
+    case = attention(2, 70, 150, 32, 32, bias=[2, 1, 70, 150])
     feeds = next(case.feeds())
     feeds["bias"][0, :, :, :140] = feeds["bias"][1, :, 3] = masked
     expected = reference(case.model(), feeds)["y"]

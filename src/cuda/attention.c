@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-#include "cuda/program.h"
+#include "cuda/ring.h"
 
 typedef struct {
   int warps_q, warps_k, warp_keys;
@@ -25,6 +25,12 @@ static bool suits_tensor_cores(const bn_group *group) {
          BN_MAX(sizes.key_size->min, sizes.value_size->min) <= 256;
 }
 
+static bool is_aligned(const bn_group *group) {
+  bool aligned = true;
+  for (int i = 0; i < 3; i++) aligned = aligned && bn_affine_alignment(&group->operands[i].at, 3, 8) == 8;
+  return aligned;
+}
+
 static void define_operand(bn_cuda_kernel *kernel, const char *name, const bn_group *group, int index) {
   const bn_operand *operand = &group->operands[index];
   bn_dim heads = group->operands[0].dims[1];
@@ -40,7 +46,7 @@ static void define_operands(bn_cuda_kernel *kernel, const bn_group *group) {
   for (int i = 0; i < 3; i++) define_operand(kernel, (const char *[]){"Q", "K", "V"}[i], group, i);
 }
 
-void bn_define_attention(bn_cuda_kernel *kernel, const bn_group *group) {
+static void define_attention(bn_cuda_kernel *kernel, const bn_group *group) {
   attention_sizes sizes = sizes_of(group);
   bool has_bias = group->operand_count > 3;
   if (has_bias) {
@@ -81,8 +87,6 @@ static int flash_registers(const bn_group *group, const flash_settings *settings
 static void write_flash(bn_cuda_kernel *kernel, const bn_group *group, const void *chosen) {
   const flash_settings *settings = chosen;
   attention_sizes sizes = sizes_of(group);
-  bool aligned = true;
-  for (int i = 0; i < 3; i++) aligned = aligned && bn_affine_alignment(&group->operands[i].at, 3, 8) == 8;
   kernel->threads = 32 * settings->warps_q * settings->warps_k;
   kernel->blocks = bn_dim_mul(sizes.heads, bn_dim_ceil_div(sizes.queries, 16 * settings->warps_q));
   kernel->shared = flash_shared_bytes(&sizes, settings);
@@ -92,11 +96,11 @@ static void write_flash(bn_cuda_kernel *kernel, const bn_group *group, const voi
   bn_cuda_define_int(kernel, "WARPS_K", settings->warps_k);
   bn_cuda_define_int(kernel, "WARP_KEYS", settings->warp_keys);
   bn_cuda_define_int(kernel, "ONE_STEP", sizes.keys->max <= settings->warps_k * settings->warp_keys);
-  bn_cuda_define_int(kernel, "ALIGNED", aligned);
+  bn_cuda_define_int(kernel, "ALIGNED", is_aligned(group));
 
   bn_cuda_define_int(kernel, "RESULT_LANES", bn_power_dividing(sizes.value_size, 8));
   define_operands(kernel, group);
-  bn_define_attention(kernel, group);
+  define_attention(kernel, group);
   bn_cuda_include(kernel, bn_flash_template);
   bn_cuda_include(kernel, bn_attention_template);
 }
@@ -136,6 +140,74 @@ static void offer_flash(const bn_cuda *cuda, const bn_group *group, int count, b
 
 const bn_family bn_cuda_attention_family = {offer_flash, write_flash};
 
+// ---- Warpgroups
+
+typedef struct {
+  int groups, keys, stages;
+} warpgroup_settings;
+
+void bn_define_warpgroup_attention(bn_cuda_kernel *kernel, const bn_group *group, int keys, int last_keys) {
+  bn_dtype type = group->operands[0].buffer->type;
+  bn_cuda_define_int(kernel, "CHUNK_KEYS", keys);
+  bn_define_wgmma(kernel, "SCORE", type, keys, BN_HELD_ROWS);
+  bn_define_wgmma(kernel, "SCORE_LAST", type, last_keys, BN_HELD_ROWS);
+  bn_define_wgmma(kernel, "MIX", type, (int)BN_MIN(64, sizes_of(group).value_size->min),
+                  BN_HELD_ROWS_TRANSPOSED_COLUMNS);
+  define_attention(kernel, group);
+  bn_cuda_include(kernel, bn_warpgroup_attention_template);
+}
+
+static bool fills_panels(bn_dim size) { return bn_dim_is(size, 32) || bn_dim_is(size, 64) || bn_dim_is(size, 128); }
+
+static int warpgroup_shared_bytes(const attention_sizes *sizes, const warpgroup_settings *settings) {
+  int64_t panels = BN_CEIL_DIV(sizes->key_size->min, 64) + BN_CEIL_DIV(sizes->value_size->min, 64);
+  return settings->stages * settings->keys * (int)panels * BN_BLOCK_BYTES;
+}
+
+// The blocks that a multiprocessor can hold.
+static int warpgroup_resident(const bn_cuda *cuda, const bn_group *group, const warpgroup_settings *settings) {
+  attention_sizes sizes = sizes_of(group);
+  int64_t registers = 36 + sizes.key_size->min / 4 + sizes.value_size->min / 2 +
+                      settings->keys * (group->operand_count > 3 ? 9 : 5) / 8;
+  int by_registers = registers > 255 ? 0 : (int)(512 / settings->groups / BN_ROUND_UP(registers, 8));
+  return BN_MIN(by_registers, cuda->shared_limit / (warpgroup_shared_bytes(&sizes, settings) + 1024));
+}
+
+static void write_warpgroups(bn_cuda_kernel *kernel, const bn_group *group, const void *chosen) {
+  const warpgroup_settings *settings = chosen;
+  attention_sizes sizes = sizes_of(group);
+  kernel->threads = 128 * settings->groups;
+  kernel->blocks = bn_dim_mul(sizes.heads, bn_dim_ceil_div(sizes.queries, 64 * settings->groups));
+  kernel->shared = warpgroup_shared_bytes(&sizes, settings);
+  bn_cuda_include(kernel, bn_warp_template);
+  bn_cuda_include(kernel, bn_hopper_template);
+  bn_cuda_define_int(kernel, "RESIDENT", warpgroup_resident(kernel->cuda, group, settings));
+  bn_cuda_define_int(kernel, "STAGES", settings->stages);
+  define_operands(kernel, group);
+  bn_define_warpgroup_attention(kernel, group, settings->keys, settings->keys);
+  bn_cuda_include(kernel, bn_attention_wgmma_template);
+}
+
+static void offer_warpgroups(const bn_cuda *cuda, const bn_group *group, int count, bn_offers *offers) {
+  (void)count;
+  static const warpgroup_settings choices[] = {{1, 64, 2}, {2, 64, 3}, {1, 128, 2}, {2, 128, 2}};
+  if (group->kind != BN_ATTENTION_GROUP || !cuda->has_wgmma || !suits_tensor_cores(group) || !is_aligned(group)) return;
+  attention_sizes sizes = sizes_of(group);
+  if (!fills_panels(sizes.key_size) || !fills_panels(sizes.value_size) || sizes.queries->typical < 64 ||
+      sizes.keys->typical <= 128)
+    return;
+  for (const warpgroup_settings *settings = choices; settings < choices + BN_COUNT(choices); settings++) {
+    if (!warpgroup_resident(cuda, group, settings)) continue;
+    double microseconds =
+        0.75 * flash_estimate(cuda, group, &(flash_settings){4 * settings->groups, 1, settings->keys});
+    bn_cuda_offer(offers, settings, sizeof *settings, microseconds, "flash wgmma g%d k%d", settings->groups,
+                  settings->keys)
+        ->rounding = settings->keys;
+  }
+}
+
+const bn_family bn_cuda_warpgroup_attention_family = {offer_warpgroups, write_warpgroups};
+
 // ---- Plain arithmetic
 
 static void write_plain(bn_cuda_kernel *kernel, const bn_group *group, const void *settings) {
@@ -147,7 +219,7 @@ static void write_plain(bn_cuda_kernel *kernel, const bn_group *group, const voi
   bn_cuda_define_int(kernel, "WARP_QUERIES", warp_queries);
   bn_cuda_define_int(kernel, "PIECES", pieces);
   define_operands(kernel, group);
-  bn_define_attention(kernel, group);
+  define_attention(kernel, group);
   bn_cuda_include(kernel, bn_attention_plain_template);
 }
 

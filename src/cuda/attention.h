@@ -2,5 +2,6 @@
 
 #include "cuda/kernel.h"
 
-// Defines the sizes, the bias and the result of an attention group, and includes softmax.cuh.
-void bn_define_attention(bn_cuda_kernel *kernel, const bn_group *group);
+// Defines the sizes, the bias and the result of an attention group, and includes warpgroup_attention.cuh, for chunks
+// of `keys` keys and a last one of `last_keys`.
+void bn_define_warpgroup_attention(bn_cuda_kernel *kernel, const bn_group *group, int keys, int last_keys);

@@ -5,10 +5,17 @@
 #include "cuda/kernel.h"
 #include "cuda/nvrtc.h"
 
-static const bn_family *const families[] = {
-    &bn_cuda_loop_family,      &bn_cuda_scan_family,      &bn_cuda_wgmma_family,           &bn_cuda_mma_family,
-    &bn_cuda_depthwise_family, &bn_cuda_attention_family, &bn_cuda_plain_attention_family, &bn_cuda_qkv_family,
-    &bn_cuda_sort_family,      &bn_cuda_scatter_family};
+static const bn_family *const families[] = {&bn_cuda_loop_family,
+                                            &bn_cuda_scan_family,
+                                            &bn_cuda_wgmma_family,
+                                            &bn_cuda_mma_family,
+                                            &bn_cuda_depthwise_family,
+                                            &bn_cuda_attention_family,
+                                            &bn_cuda_plain_attention_family,
+                                            &bn_cuda_warpgroup_attention_family,
+                                            &bn_cuda_qkv_family,
+                                            &bn_cuda_sort_family,
+                                            &bn_cuda_scatter_family};
 
 static void offer(bn_backend *backend, const bn_group *groups, int count, bn_offers *offers) {
   for (int family = 0; family < BN_COUNT(families); family++) {

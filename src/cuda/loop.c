@@ -265,6 +265,7 @@ static void offer_settings(const bn_cuda *cuda, const bn_group *group, bn_offers
 // An axis other than the last along which a load is dense, or -1.
 static int transposed_axis(const bn_program *program) {
   int last = program->rank - 1;
+
   for (const bn_instruction *load = program->code; load < program->code + program->count; load++) {
     if (load->opcode != BN_LOAD || llabs(load->at.strides[last]->typical) <= 1) continue;
     for (int axis = 0; axis < last; axis++)
@@ -313,6 +314,7 @@ static void offer_folds(const bn_cuda *cuda, const bn_group *group, bn_offers *o
 static void offer_loops(const bn_cuda *cuda, const bn_group *group, int count, bn_offers *offers) {
   (void)count;
   if (group->kind != BN_LOOP_GROUP) return;
+  BN_ASSERT(group->program.rank >= 1);
   int first = offers->list.count, widest = bn_widest_lanes(&group->program);
   for (int lanes = widest; lanes >= BN_MAX(1, widest / 4); lanes /= 2)
     (group->program.reduced ? offer_folds : offer_maps)(cuda, group, offers, lanes);

@@ -53,7 +53,7 @@ static void write_qkv(bn_cuda_kernel *kernel, const bn_group *groups, const void
   bn_ring_problem problem;
   BN_ASSERT(describe(kernel->cuda, groups, &problem));
   const int64_t *starts = problem.product.head_starts;
-  bn_dtype type = groups->result->type;
+
   int keys = chunk_keys(&problem, settings);
   bool early_bias = settings->row_blocks == 1;
   int spare =
@@ -66,12 +66,8 @@ static void write_qkv(bn_cuda_kernel *kernel, const bn_group *groups, const void
     bn_append(&kernel->body, "#define RUN_COLUMN(run) (ROLE_COLUMN((run) / %d) + (run) %% %d * 32)\n", runs, runs);
   bn_write_ring(kernel, &problem, settings, (bn_tile){.run = 8, .spare_registers = spare, .keeps_results = true});
   bn_cuda_define_int(kernel, "KEY_ROWS", problem.key_rows);
-  bn_cuda_define_int(kernel, "CHUNK_KEYS", keys);
   bn_cuda_define_int(kernel, "EARLY_BIAS", early_bias);
-  bn_define_wgmma(kernel, "SCORE", type, keys, BN_HELD_ROWS);
-  bn_define_wgmma(kernel, "SCORE_LAST", type, (problem.key_rows - 1) % keys + 1, BN_HELD_ROWS);
-  bn_define_wgmma(kernel, "MIX", type, (int)problem.product.head_size, BN_HELD_ROWS_TRANSPOSED_COLUMNS);
-  bn_define_attention(kernel, groups + 1);
+  bn_define_warpgroup_attention(kernel, groups + 1, keys, (problem.key_rows - 1) % keys + 1);
   bn_cuda_include(kernel, bn_qkv_template);
   bn_cuda_include(kernel, bn_wgmma_template);
 }

@@ -16,6 +16,8 @@
   X(flash, "flash.cuh")                     \
   X(attention, "attention.cu")              \
   X(attention_plain, "attention_plain.cu")  \
+  X(warpgroup_attention, "warpgroup_attention.cuh") \
+  X(attention_wgmma, "attention_wgmma.cu") \
   X(qkv, "qkv.cuh")                         \
   X(ring, "ring.cuh")                       \
   X(sort, "sort.cu")                        \

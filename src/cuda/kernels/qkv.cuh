@@ -1,22 +1,10 @@
 // Finishes a tile of queries, keys and values by attending over them, so that they never reach global memory. A tile
 // has all the tokens of a sequence and all three parts of a head, or SLICES x 3 blocks of a cluster divide those.
 // Queries stay in registers. Keys and values go to shared memory, in rows of 128 bytes that are swizzled like a block.
-enum { HEAD_RUNS = KEY_SIZE / 32, FULL_CHUNKS = (KEY_ROWS - 1) / CHUNK_KEYS, QUERY = 0, KEY = 1, VALUE = 2 };
+enum { HEAD_RUNS = KEY_SIZE / 32, FULL_ROWS = (KEY_ROWS - 1) / CHUNK_KEYS * CHUNK_KEYS, QUERY = 0, KEY = 1, VALUE = 2 };
 typedef u32 Queries[ROW_BLOCKS][KEY_SIZE / 4];
 
 INLINE char *row_at(int role, int row) { return stage_at(STAGES) + ((role - KEY) * KEY_ROWS + row) * 128; }
-
-// Word i of lane j in each four lanes becomes word j of lane i.
-INLINE void transpose_quad(u32 *words) {
-  EACH(k, 2)
-    EACH(i, 4)
-      if (!(i >> k & 1)) {
-        const bool upper = threadIdx.x >> k & 1;
-        const u32 other = __shfl_xor_sync(~0u, upper ? words[i] : words[i + (1 << k)], 1 << k);
-        words[i] = upper ? other : words[i];
-        words[i + (1 << k)] = upper ? words[i + (1 << k)] : other;
-      }
-}
 
 INLINE void share_row(const Args &p, int role, int token, int chunk, Pack<Element, 8> pack) {
   if (token >= KEY_ROWS) return;
@@ -51,65 +39,16 @@ INLINE void distribute(const Args &p, const Work &work, int token0, const Sums &
   }
 }
 
-template <class T>
-INLINE void store_row(T *to, const float *values, bool live) {
-  if constexpr (is_half<T>) {
-    EACH(run, HEAD_RUNS) {
-      Pack<T, 8> pack;
-      pack.set(values + 8 * run);
-      transpose_quad(pack.pairs);
-      if (live) ((Pack<T, 8> *)to)[4 * run + threadIdx.x % 4] = pack;
-    }
-  } else if (live) {
-    EACH(e, VALUE_SIZE / 8) store<2>(to + 8 * e + threadIdx.x % 4 * 2, values + 2 * e);
-  }
-}
-
-template <int COUNT>
-INLINE void attend_chunk(const Args &p, int chunk, u32 *queries, Softmax<CHUNK_KEYS> &softmax,
-                         float (&sums)[VALUE_SIZE / 2]) {
-  const u64 keys = describe_block(row_at(KEY, chunk * CHUNK_KEYS));
-  const u64 values = describe_block(row_at(VALUE, chunk * CHUNK_KEYS));
-  float scores[COUNT / 2];
-  u32 weights[COUNT / 4];
-  EACH(i, KEY_SIZE / 4) pin(queries[i]);
-  EACH(i, COUNT / 2) pin(scores[i] = 0);
-  begin_products();
-  EACH(step, KEY_SIZE / 16) {
-    if constexpr (COUNT == CHUNK_KEYS)
-      SCORE(scores, (queries + 4 * step), keys + 2 * step);
-    else
-      SCORE_LAST(scores, (queries + 4 * step), keys + 2 * step);
-  }
-  commit_products();
-  wait_for_products<0>();
-  EACH(i, COUNT / 2) pin(scores[i]);
-  softmax.weigh(scores, KEYS - chunk * CHUNK_KEYS, FULL_CHUNKS == 0, sums, weights);
-  EACH(i, COUNT / 4) pin(weights[i]);
-  EACH(i, VALUE_SIZE / 2) pin(sums[i]);
-  begin_products();
-  EACH(step, COUNT / 16) MIX(sums, (weights + 4 * step), values + 128 * step);
-  commit_products();
-  wait_for_products<0>();
-  EACH(i, VALUE_SIZE / 2) pin(sums[i]);
-}
-
 INLINE void attend(const Args &p, const Head &at, int query0, u32 *queries, Softmax<CHUNK_KEYS> &softmax, bool live) {
   float sums[VALUE_SIZE / 2] = {};
   if (!EARLY_BIAS) softmax.fetch_biases(p, at, query0, 0);
 #pragma unroll 1
-  for (int chunk = 0; chunk < FULL_CHUNKS; chunk++) {
-    attend_chunk<CHUNK_KEYS>(p, chunk, queries, softmax, sums);
-    softmax.fetch_biases(p, at, query0, (chunk + 1) * CHUNK_KEYS);
-  }
-  attend_chunk<KEY_ROWS - FULL_CHUNKS * CHUNK_KEYS>(p, FULL_CHUNKS, queries, softmax, sums);
-  EACH(h, 2) {
-    const Index query = query0 + 8 * h + threadIdx.x % 32 / 4;
-    const float total = softmax.total(h);
-    float results[VALUE_SIZE / 4];
-    EACH(i, VALUE_SIZE / 4) results[i] = normalized(p, sums[i / 2 * 4 + 2 * h + i % 2], total);
-    store_row(at.result(p, query), results, live && query < QUERIES);
-  }
+  for (int key0 = 0; key0 < FULL_ROWS; key0 += CHUNK_KEYS)
+    attend_chunk<CHUNK_KEYS>(queries, row_at(KEY, key0), row_at(VALUE, key0), KEYS - key0, false, softmax, sums,
+                             [&] { softmax.fetch_biases(p, at, query0, key0 + CHUNK_KEYS); });
+  attend_chunk<KEY_ROWS - FULL_ROWS>(queries, row_at(KEY, FULL_ROWS), row_at(VALUE, FULL_ROWS), KEYS - FULL_ROWS,
+                                     FULL_ROWS == 0, softmax, sums, [] {});
+  store_results(p, at, query0, softmax, sums, live);
 }
 
 INLINE void consume(const Args &p, const Work &work, int group) {
