@@ -172,9 +172,11 @@ PRODUCTS = {
 ATTENTIONS = {
     "attention": attention(3, "n", "n", 64, 64, bias=[2, 1, "n", "n"], sizes=(70, 1, 197)),
     "long_attention": attention(2, 130, "n", 128, 128, sizes=(300, 1, 333)),
+    "unmasked_attention": attention(2, 100, 260, 64, 64),
     "odd_attention": attention(2, 5, 45, 20, 13),
     "wide_attention": attention(1, 17, 40, 272, 136, bias=[1, 1, 1, 40]),
     "encoder_layer": encoder_layer(2, "n", 4, 32, sizes=(100, 1, 128)),
+    "longest_fused_layer": encoder_layer(1, 256, 2, 64),
     "long_encoder_layer": encoder_layer(1, 197, 3, 64),
 }
 # Enough tiles to go round the GPU, which the persistent kernels need.

@@ -3,8 +3,6 @@
 
 #include <math.h>
 
-#include "cuda/ring.h"
-
 typedef struct {
   int warps_q, warps_k, warp_keys;
 } flash_settings;
@@ -146,11 +144,12 @@ typedef struct {
   int groups, keys, stages;
 } warpgroup_settings;
 
-void bn_define_warpgroup_attention(bn_cuda_kernel *kernel, const bn_group *group, int keys, int last_keys) {
+void bn_define_warpgroup_attention(bn_cuda_kernel *kernel, const bn_group *group, bn_wgmma_form scoring, int keys,
+                                   int last_keys) {
   bn_dtype type = group->operands[0].buffer->type;
   bn_cuda_define_int(kernel, "CHUNK_KEYS", keys);
-  bn_define_wgmma(kernel, "SCORE", type, keys, BN_HELD_ROWS);
-  bn_define_wgmma(kernel, "SCORE_LAST", type, last_keys, BN_HELD_ROWS);
+  bn_define_wgmma(kernel, "SCORE", type, keys, scoring);
+  bn_define_wgmma(kernel, "SCORE_LAST", type, last_keys, scoring);
   bn_define_wgmma(kernel, "MIX", type, (int)BN_MIN(64, sizes_of(group).value_size->min),
                   BN_HELD_ROWS_TRANSPOSED_COLUMNS);
   define_attention(kernel, group);
@@ -161,14 +160,14 @@ static bool fills_panels(bn_dim size) { return bn_dim_is(size, 32) || bn_dim_is(
 
 static int warpgroup_shared_bytes(const attention_sizes *sizes, const warpgroup_settings *settings) {
   int64_t panels = BN_CEIL_DIV(sizes->key_size->min, 64) + BN_CEIL_DIV(sizes->value_size->min, 64);
-  return settings->stages * settings->keys * (int)panels * BN_BLOCK_BYTES;
+  int64_t query_rows = 64 * settings->groups * BN_CEIL_DIV(sizes->key_size->min, 64);
+  return (int)(settings->stages * settings->keys * panels + query_rows) * BN_BLOCK_BYTES;
 }
 
 // The blocks that a multiprocessor can hold.
 static int warpgroup_resident(const bn_cuda *cuda, const bn_group *group, const warpgroup_settings *settings) {
   attention_sizes sizes = sizes_of(group);
-  int64_t registers = 36 + sizes.key_size->min / 4 + sizes.value_size->min / 2 +
-                      settings->keys * (group->operand_count > 3 ? 9 : 5) / 8;
+  int64_t registers = 44 + sizes.value_size->min / 2 + settings->keys * (group->operand_count > 3 ? 9 : 5) / 8;
   int by_registers = registers > 255 ? 0 : (int)(512 / settings->groups / BN_ROUND_UP(registers, 8));
   return BN_MIN(by_registers, cuda->shared_limit / (warpgroup_shared_bytes(&sizes, settings) + 1024));
 }
@@ -184,7 +183,7 @@ static void write_warpgroups(bn_cuda_kernel *kernel, const bn_group *group, cons
   bn_cuda_define_int(kernel, "RESIDENT", warpgroup_resident(kernel->cuda, group, settings));
   bn_cuda_define_int(kernel, "STAGES", settings->stages);
   define_operands(kernel, group);
-  bn_define_warpgroup_attention(kernel, group, settings->keys, settings->keys);
+  bn_define_warpgroup_attention(kernel, group, BN_SHARED_OPERANDS, settings->keys, settings->keys);
   bn_cuda_include(kernel, bn_attention_wgmma_template);
 }
 

@@ -135,9 +135,13 @@ static double estimate(const bn_cuda *cuda, const bn_product *product, const mma
   // Cycles that a step and an epilogue keep a multiprocessor busy.
   double multiplying = area * settings->warps_k / (uses_tensor_cores(product) ? 20 : 2.6);
   double reading = settings->warps_k * (settings->tile_m * settings->warps_n + settings->tile_n * settings->warps_m);
+  if (!uses_tensor_cores(product))
+    reading =
+        settings->warps_k * 3.0 * (settings->tile_m * settings->warps_n + 2 * settings->tile_n * settings->warps_m);
   double copying = chunks * used * 16 / (blocks > cuda->processors ? 32 : 48);
   double issuing = chunks * (10 + prologue_cost * 4) / 128;
-  double step = fmax(fmax(multiplying, reading + chunks / 8), copying) + issuing + 20;
+  double step = fmax(fmax(multiplying, reading + chunks / 8), copying) +
+                (uses_tensor_cores(product) ? 0 : reading / 4) + issuing + 20;
   double finishing = area * (bn_program_cost(&product->group->program) + 2 * settings->warps_k) / 96 + threads;
   double busy = per_processor * (steps * step + finishing);
   double waiting = ceil(per_processor / resident) *
@@ -152,7 +156,7 @@ static void offer_shapes(const bn_cuda *cuda, const bn_product *product, const b
     mma_settings settings = shapes[i];
     settings.has_prologue = prologue != NULL;
     if (settings.warps_k > 1 && chunk_count(product)->max <= 4 * settings.warps_k) continue;
-    if (accumulators(&settings) > 64 && (prologue || !uses_tensor_cores(product))) continue;
+    if (accumulators(&settings) > 64 && prologue) continue;
     // With few blocks, all of the depth should be in flight at once. With many, other blocks hide the wait.
     bool few = block_count(product, &settings)->typical <= cuda->processors;
     int room = BN_MIN(cuda->shared_limit, (few ? 110 : 72) << 10) / stage_bytes(&settings);

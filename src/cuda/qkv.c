@@ -42,10 +42,9 @@ static int bias_registers(const bn_group *attention, int keys) {
   return attention->operand_count == 3 ? 0 : bn_dim_is(attention->operands[3].at.strides[2], 0) ? keys / 4 : keys / 2;
 }
 
-// How many keys to take at a time. Only the last chunk may have fewer.
-static int chunk_keys(const bn_ring_problem *problem, const bn_ring_settings *settings) {
-  int most = problem->key_rows <= 128 && bn_ring_registers(settings) >= 168 ? 128 : 112;
-  return BN_ROUND_UP(BN_CEIL_DIV(problem->key_rows, BN_CEIL_DIV(problem->key_rows, most)), 16);
+// The keys of the first of at most two chunks.
+static int chunk_keys(const bn_ring_problem *problem) {
+  return problem->key_rows <= LONGEST_SEQUENCE / 2 ? problem->key_rows : BN_ROUND_UP(problem->key_rows / 2, 16);
 }
 
 static void write_qkv(bn_cuda_kernel *kernel, const bn_group *groups, const void *chosen) {
@@ -54,7 +53,7 @@ static void write_qkv(bn_cuda_kernel *kernel, const bn_group *groups, const void
   BN_ASSERT(describe(kernel->cuda, groups, &problem));
   const int64_t *starts = problem.product.head_starts;
 
-  int keys = chunk_keys(&problem, settings);
+  int keys = chunk_keys(&problem);
   bool early_bias = settings->row_blocks == 1;
   int spare =
       bn_ring_registers(settings) - bn_ring_accumulators(settings) - 56 - early_bias * bias_registers(groups + 1, keys);
@@ -67,7 +66,7 @@ static void write_qkv(bn_cuda_kernel *kernel, const bn_group *groups, const void
   bn_write_ring(kernel, &problem, settings, (bn_tile){.run = 8, .spare_registers = spare, .keeps_results = true});
   bn_cuda_define_int(kernel, "KEY_ROWS", problem.key_rows);
   bn_cuda_define_int(kernel, "EARLY_BIAS", early_bias);
-  bn_define_warpgroup_attention(kernel, groups + 1, keys, (problem.key_rows - 1) % keys + 1);
+  bn_define_warpgroup_attention(kernel, groups + 1, BN_HELD_ROWS, keys, (problem.key_rows - 1) % keys + 1);
   bn_cuda_include(kernel, bn_qkv_template);
   bn_cuda_include(kernel, bn_wgmma_template);
 }
@@ -76,7 +75,7 @@ static void offer_settings(const bn_cuda *cuda, const bn_ring_problem *problem, 
                            bn_offers *offers) {
   double finishing = 900 + bn_ring_rows(&settings) * problem->key_rows / 8.0;
   bn_tactic *tactic = bn_offer_ring(cuda, problem, settings, finishing, offers);
-  if (tactic) tactic->span = 2, tactic->rounding = chunk_keys(problem, &settings);
+  if (tactic) tactic->span = 2;
 }
 
 static void offer_qkv(const bn_cuda *cuda, const bn_group *groups, int count, bn_offers *offers) {

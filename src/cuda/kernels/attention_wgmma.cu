@@ -1,18 +1,20 @@
 // Attention over 16-bit operands in global memory on sm_90a, for long sequences. Chunks of keys and values pass through
 // STAGES stages. A chunk that the bias hides from all the block's queries is not multiplied.
 enum {
+  TILE_QUERIES = THREADS / 2,
   KEYS_BYTES = (KEY_SIZE + 63) / 64 * PANEL_BYTES,
   STAGE_BYTES = KEYS_BYTES + (VALUE_SIZE + 63) / 64 * PANEL_BYTES
 };
 
-template <int SIZE>
-INLINE void load_panels(const Args &p, char *to, const Element *from, Index stride, Index key0) {
+// Fills panels of ROWS rows from row `first` on, with zeros from `limit` on.
+template <int ROWS, int SIZE>
+INLINE void load_panels(char *to, const Element *from, Index stride, Index first, Index limit) {
   constexpr int CHUNKS = SIZE / 8, PASS_ROWS = THREADS / CHUNKS;
   const int chunk = threadIdx.x % CHUNKS, row0 = threadIdx.x / CHUNKS;
-  to += chunk / 8 * PANEL_BYTES + row0 * 128 + (chunk % 8 ^ row0 % 8) * 16;
-  EACH(pass, CHUNK_KEYS / PASS_ROWS) {
-    const Index key = key0 + row0 + pass * PASS_ROWS;
-    copy_chunk<true>(to + pass * PASS_ROWS * 128, from, key * stride + chunk * 8, 1, key < KEYS ? 8 : 0);
+  to += (chunk / 8 * ROWS + row0) * 128 + (chunk % 8 ^ row0 % 8) * 16;
+  EACH(pass, ROWS / PASS_ROWS) {
+    const Index row = first + row0 + pass * PASS_ROWS;
+    copy_chunk<true>(to + pass * PASS_ROWS * 128, from, row * stride + chunk * 8, 1, row < limit ? 8 : 0);
   }
 }
 
@@ -30,23 +32,22 @@ INLINE bool is_hidden(const Softmax<CHUNK_KEYS> &softmax) {
 
 KERNEL(RESIDENT) {
   begin_kernel(p);
-  const Head at = head_of_block(p, ceil_over(QUERIES, THREADS / 2));
-  const Index query0 = at.tile * (THREADS / 2) + threadIdx.x / 32 * 16, steps = ceil_over(KEYS, CHUNK_KEYS);
+  const Head at = head_of_block(p, ceil_over(QUERIES, TILE_QUERIES));
+  const Index query0 = at.tile * TILE_QUERIES + threadIdx.x / 32 * 16, steps = ceil_over(KEYS, CHUNK_KEYS);
   const auto stage = [](Index step) { return shared + (u32)step % STAGES * STAGE_BYTES; };
   const auto load_step = [&](Index step) {
     if (step < steps) {
-      load_panels<KEY_SIZE>(p, stage(step), OF_HEAD(K, at), K_PITCH_2, step * CHUNK_KEYS);
-      load_panels<VALUE_SIZE>(p, stage(step) + KEYS_BYTES, OF_HEAD(V, at), V_PITCH_2, step * CHUNK_KEYS);
+      load_panels<CHUNK_KEYS, KEY_SIZE>(stage(step), OF_HEAD(K, at), K_PITCH_2, step * CHUNK_KEYS, KEYS);
+      load_panels<CHUNK_KEYS, VALUE_SIZE>(stage(step) + KEYS_BYTES, OF_HEAD(V, at), V_PITCH_2, step * CHUNK_KEYS, KEYS);
     }
     commit_copies();
   };
   wait_for_inputs(p);
+  char *const query_panels = shared + STAGES * STAGE_BYTES;
+  load_panels<TILE_QUERIES, KEY_SIZE>(query_panels, OF_HEAD(Q, at), Q_PITCH_2, at.tile * TILE_QUERIES, QUERIES);
   EACH(step, STAGES - 1) load_step(step);
-  u32 queries[KEY_SIZE / 4];
-  EACH(i, KEY_SIZE / 4) {
-    const Index query = least<Index>(query0 + i % 2 * 8 + threadIdx.x % 32 / 4, QUERIES - 1);
-    queries[i] = load<2>(OF_HEAD(Q, at) + query * Q_PITCH_2 + i / 2 * 8 + threadIdx.x % 4 * 2).pairs[0];
-  }
+  const u64 query_rows = describe_block(query_panels + __shfl_sync(~0u, threadIdx.x / 128, 0) * 64 * 128);
+  const auto queries = [&](int step) { return query_rows + step / 4 * (TILE_QUERIES * 8) + step % 4 * 2; };
 
   Softmax<CHUNK_KEYS> softmax;
   float sums[VALUE_SIZE / 2] = {};
@@ -64,5 +65,6 @@ KERNEL(RESIDENT) {
     else
       attend_chunk<CHUNK_KEYS>(queries, stage(step), stage(step) + KEYS_BYTES, left, false, softmax, sums, fetch_next);
   }
+  wait_for_copies<0>();
   store_results(p, at, query0, softmax, sums, true);
 }

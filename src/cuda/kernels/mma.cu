@@ -133,7 +133,8 @@ INLINE void multiply_block(Sums &sums, char *block, int row, int column) {
     }
   }
 #else
-#pragma unroll 2
+  constexpr int UNROLLED = ROW_BLOCKS * WIDTH > 128 ? 1 : 2;
+#pragma unroll UNROLLED
   for (int chunk = 0; chunk < USED_CHUNKS; chunk++) {
     Pack<float, 4> a[ROW_BLOCKS][2];
     EACH(i, ROW_BLOCKS)

@@ -1,7 +1,7 @@
 // Finishes a tile of queries, keys and values by attending over them, so that they never reach global memory. A tile
 // has all the tokens of a sequence and all three parts of a head, or SLICES x 3 blocks of a cluster divide those.
 // Queries stay in registers. Keys and values go to shared memory, in rows of 128 bytes that are swizzled like a block.
-enum { HEAD_RUNS = KEY_SIZE / 32, FULL_ROWS = (KEY_ROWS - 1) / CHUNK_KEYS * CHUNK_KEYS, QUERY = 0, KEY = 1, VALUE = 2 };
+enum { HEAD_RUNS = KEY_SIZE / 32, FULL_ROWS = KEY_ROWS > CHUNK_KEYS ? CHUNK_KEYS : 0, QUERY = 0, KEY = 1, VALUE = 2 };
 typedef u32 Queries[ROW_BLOCKS][KEY_SIZE / 4];
 
 INLINE char *row_at(int role, int row) { return stage_at(STAGES) + ((role - KEY) * KEY_ROWS + row) * 128; }
@@ -42,11 +42,12 @@ INLINE void distribute(const Args &p, const Work &work, int token0, const Sums &
 INLINE void attend(const Args &p, const Head &at, int query0, u32 *queries, Softmax<CHUNK_KEYS> &softmax, bool live) {
   float sums[VALUE_SIZE / 2] = {};
   if (!EARLY_BIAS) softmax.fetch_biases(p, at, query0, 0);
-#pragma unroll 1
-  for (int key0 = 0; key0 < FULL_ROWS; key0 += CHUNK_KEYS)
-    attend_chunk<CHUNK_KEYS>(queries, row_at(KEY, key0), row_at(VALUE, key0), KEYS - key0, false, softmax, sums,
-                             [&] { softmax.fetch_biases(p, at, query0, key0 + CHUNK_KEYS); });
-  attend_chunk<KEY_ROWS - FULL_ROWS>(queries, row_at(KEY, FULL_ROWS), row_at(VALUE, FULL_ROWS), KEYS - FULL_ROWS,
+  const auto fragment = [&](int step) { return queries + 4 * step; };
+  EACH(i, KEY_SIZE / 4) pin(queries[i]);
+  if constexpr (FULL_ROWS > 0)
+    attend_chunk<CHUNK_KEYS>(fragment, row_at(KEY, 0), row_at(VALUE, 0), KEYS, false, softmax, sums,
+                             [&] { softmax.fetch_biases(p, at, query0, CHUNK_KEYS); });
+  attend_chunk<KEY_ROWS - FULL_ROWS>(fragment, row_at(KEY, FULL_ROWS), row_at(VALUE, FULL_ROWS), KEYS - FULL_ROWS,
                                      FULL_ROWS == 0, softmax, sums, [] {});
   store_results(p, at, query0, softmax, sums, live);
 }

@@ -1,4 +1,4 @@
-// Attention with wgmma. A warpgroup holds 64 queries in registers. Keys and values lie in shared memory in panels of
+// Attention with wgmma. A warpgroup takes 64 queries. Keys and values lie in shared memory in panels of
 // CHUNK_KEYS swizzled rows by 64 elements.
 enum { PANEL_BYTES = CHUNK_KEYS * 128 };
 
@@ -14,22 +14,24 @@ INLINE void transpose_quad(u32 *words) {
       }
 }
 
-// Takes COUNT keys, of which `left` or more are real. Calls `meanwhile` once the softmax is done with its biases.
-template <int COUNT, class Meanwhile>
-INLINE void attend_chunk(u32 *queries, const char *keys, const char *values, Index left, bool first,
+// Takes COUNT keys, of which `left` or more are real. `queries(step)` gives the first operand of SCORE. Calls
+// `meanwhile` once the softmax is done with its biases. Never call this in a loop with the queries in registers:
+// ptxas 13.0 then gives those registers to the weights.
+template <int COUNT, class Queries, class Meanwhile>
+INLINE void attend_chunk(Queries queries, const char *keys, const char *values, Index left, bool first,
                          Softmax<CHUNK_KEYS> &softmax, float (&sums)[VALUE_SIZE / 2], Meanwhile meanwhile) {
   const u64 key_rows = describe_block(keys), value_rows = describe_block(values);
   float scores[COUNT / 2];
   u32 weights[COUNT / 4];
-  EACH(i, KEY_SIZE / 4) pin(queries[i]);
+
   EACH(i, COUNT / 2) pin(scores[i] = 0);
   begin_products();
   EACH(step, KEY_SIZE / 16) {
     const u64 rows = key_rows + step / 4 * (PANEL_BYTES / 16) + step % 4 * 2;
     if constexpr (COUNT == CHUNK_KEYS)
-      SCORE(scores, (queries + 4 * step), rows);
+      SCORE(scores, queries(step), rows);
     else
-      SCORE_LAST(scores, (queries + 4 * step), rows);
+      SCORE_LAST(scores, queries(step), rows);
   }
   commit_products();
   wait_for_products<0>();
