@@ -164,6 +164,8 @@ def convolution(index, constant_weights=True):
 def test_convolutions(index):
     check_each_tactic(*convolution(index))
     check_each_tactic(*convolution(index), precision="bf16")
+    if index % 3 == 2:
+        check_each_tactic(*convolution(index), precision="fp16")
     check_each_tactic(*convolution(index, constant_weights=False))
 
 

@@ -257,7 +257,10 @@ static void copy_segment(const product_job *job, char *to, const void *from, int
   const product_layout *l = &job->layout;
   const bn_strided *input = &l->shape.input;
   int64_t channels = l->shape.groups * l->shape.channels, count = (end - first) * channels;
-  if (count * l->element_size != l->segment_size) memset(to, 0, l->segment_size);
+  if (end - first < l->taps)
+    memset(to, 0, l->segment_size);
+  else if (count * l->element_size < l->segment_size)
+    memset(to + l->segment_size - 2, 0, 2);  // half a pair
   to += first * channels * l->element_size;
   void *source = bn_element(from, first * channels, input->element_size);
   if (l->element_size == input->element_size)
