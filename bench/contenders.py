@@ -105,6 +105,7 @@ class References:
     def _export(case: Case) -> None:
         import torch
 
+        torch.backends.mha.set_fastpath_enabled(False)  # the exporter does not know that kernel
         module, inputs = _load(replace(case, batch=2))
         partial = case.onnx_path.with_suffix(".partial")
         torch.onnx.export(

@@ -57,6 +57,20 @@ def test_a_transformer_with_sizes_that_vary(device, caplog):
     assert caplog.text.count("built an engine") == 1
 
 
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_pytorchs_own_transformer_layers(norm_first, device):
+    torch.manual_seed(0)
+    activation = "gelu" if norm_first else "relu"
+    layer = nn.TransformerEncoderLayer(16, 2, 32, activation=activation, batch_first=True, norm_first=norm_first)
+    layer, x = layer.eval().to(device), randn(3, 5, 16, device=device)
+    padding, causal = on(device, (torch.arange(5) >= torch.tensor([[5], [2], [4]]), torch.ones(5, 5).triu(1).bool()))
+
+    def function(x):
+        return layer(x), layer(x, src_key_padding_mask=padding), layer(x, causal), layer.self_attn(x, x, x)
+
+    check(compiled(function), function, x, tolerance=1e-4)
+
+
 def test_graph_breaks_numbers_and_parts_left_in_pytorch(device, caplog):
     model = Mixed(device)
 

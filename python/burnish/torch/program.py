@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..errors import UnsupportedError
+from . import fast_paths
 from .converters import CONVERTERS, aten_operators
 from .settings import Settings
 from .specs import Range
@@ -110,5 +111,6 @@ def decompositions(settings: Settings) -> dict[Any, Any]:
     """Takes apart what has no converter, except what the user wants PyTorch to run."""
     table = torch.export.default_decompositions().materialize()
     table.update(torch._decomp.get_decompositions(_ALSO_DECOMPOSED))
+    table.update(fast_paths.DECOMPOSITIONS)
     kept = {op for op in table if op in CONVERTERS or is_named_in(settings.torch_executed_ops, op)}
     return {op: rule for op, rule in table.items() if op not in kept}
