@@ -16,7 +16,7 @@ INLINE void transpose_quad(u32 *words) {
 
 // Takes COUNT keys, of which `left` or more are real. `queries(step)` gives the first operand of SCORE. Calls
 // `meanwhile` once the softmax is done with its biases. Never call this in a loop with the queries in registers:
-// ptxas 13.0 then gives those registers to the weights.
+// NVRTC 13.0 then gives those registers to the weights.
 template <int COUNT, class Queries, class Meanwhile>
 INLINE void attend_chunk(Queries queries, const char *keys, const char *values, Index left, bool first,
                          Softmax<CHUNK_KEYS> &softmax, float (&sums)[VALUE_SIZE / 2], Meanwhile meanwhile) {
