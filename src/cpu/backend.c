@@ -228,7 +228,8 @@ static double time_recording(bn_recording *recording, const bn_frame *frame, siz
     launch(recording, frame, NULL, NULL);
     double end = bn_seconds();
     least = run ? BN_MIN(least, end - start) : end - start;
-    if (end - began > (run >= 2 ? 1 : 10) * TIMING_SECONDS) break;
+    // A long run evens out its own noise.
+    if (end - began > (run >= 2 ? 1 : 2) * TIMING_SECONDS) break;
   }
   return least;
 }
