@@ -277,7 +277,7 @@ VARYING = {
     "sizes as sizes": lambda x: [x.reshape(x.shape[0] * x.shape[1], -1), x[:, : x.shape[1] // 2], x[:, x.shape[1] - 1]],
     "made from sizes": lambda x: [torch.arange(x.shape[1], device=x.device) + torch.ones_like(x[..., 0]), x.var(1)],
     "joined": lambda x: [torch.cat([x, x[:, 1:]], 1).flatten(0, 1), x.repeat(1, x.shape[0], 1), F.pad(x, (0, 0, 1, 2))],
-    "resized": lambda x: [F.interpolate(x[None], scale_factor=2, mode=mode) for mode in ("nearest", "bilinear")],
+    "resized": lambda x: [F.interpolate(x[:, None], scale_factor=2, mode=m) for m in ("nearest", "bilinear")],
     "attention": lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
 }
 
