@@ -75,6 +75,10 @@ def _in_precision(module: Any, inputs: dict[str, Any], device: str, precision: s
 
 def _eager(module: Any, inputs: dict[str, Any], device: str, precision: str) -> np.ndarray:
     module, moved = _in_precision(module, inputs, device, precision)
+    for layer in module.modules():
+        # On the CPU, fp16 products take minutes with weights in the order that GPT-2 keeps them.
+        if device == "cpu" and precision == "fp16" and type(layer).__name__ == "Conv1D":
+            layer.weight.data = layer.weight.t().contiguous().t()
     return module(*moved).float().cpu().numpy()
 
 
