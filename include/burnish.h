@@ -225,7 +225,7 @@ BURNISH_API void burnish_context_free(burnish_context *context);
 // Borrows the data for each run. A GPU engine also takes host memory, which it copies.
 BURNISH_API burnish_status burnish_context_bind_input(burnish_context *context, const char *name,
                                                       const burnish_tensor *input);
-// Has runs write an output to `data`, which holds `size` bytes and overlaps no other binding.
+// Has runs write an output to `data`, which holds `size` bytes. It may overlap an input, at the cost of a copy.
 // With NULL, the default, the output stays in the context.
 BURNISH_API burnish_status burnish_context_bind_output(burnish_context *context, const char *name, void *data,
                                                        size_t size, burnish_memory memory);

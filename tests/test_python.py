@@ -128,6 +128,14 @@ def test_results_are_never_overwritten_and_outlive_the_engine(device):
         assert_close(y.cpu().numpy(), reference(dense_model(), {"x": x})["y"])
 
 
+def test_an_output_may_replace_its_input(device):
+    model = make_model([node("Transpose", "x", "t"), node("Add", "t x", "y")], {"x": [70, 70]}, ["y"])
+    x = torch.from_numpy(normal(70, 70)).to(device)
+    expected = x + x.T
+    burnish.build(model, device=device).run({"x": x}, outputs={"y": x})
+    assert torch.equal(x, expected)
+
+
 def test_outputs_go_straight_to_the_tensors_given(engine, device):
     y = torch.zeros(5, 3, device=device)
     results = engine.run({"x": torch.from_numpy(FEEDS["x"]).to(device)}, outputs={"y": y})

@@ -31,6 +31,7 @@ static void create_context(void *argument) {
       c->engine,
       backend,
       .inputs = BN_NEW(arena, burnish_tensor, interface->input_count),
+      .input_sizes = BN_NEW(arena, size_t, interface->input_count),
       .bound_outputs = BN_NEW(arena, bn_output_binding, interface->output_count),
       .results = BN_NEW(arena, burnish_tensor, interface->output_count),
       .input_blocks = BN_NEW(arena, bn_block, interface->input_count),
@@ -86,11 +87,12 @@ static void bind_input(void *argument) {
   burnish_context *context = c->context;
   const bn_interface *interface = context->engine->interface;
   const bn_input_port *port = bn_find_name(&interface->input_names, c->name);
-  bn_check_input(port, c->input);
+  const size_t size = bn_check_input(port, c->input);
   check_memory(context, c->input->memory);
   burnish_tensor *bound = &context->inputs[port - interface->inputs];
   if (!bound->dtype || memcmp(bound->shape, c->input->shape, bound->rank * sizeof(int64_t)) != 0) context->first = NULL;
   *bound = *c->input;
+  context->input_sizes[port - interface->inputs] = size;
   context->results_are_current = false;
 }
 

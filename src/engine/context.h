@@ -20,6 +20,7 @@ struct burnish_context {
   burnish_engine *engine;
   bn_backend *backend;
   burnish_tensor *inputs;  // of no type until bound
+  size_t *input_sizes;
   bn_output_binding *bound_outputs;
   burnish_tensor *results;  // of the last run, on the engine's device
   // For inputs and outputs that kernels cannot use where they are.

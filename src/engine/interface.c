@@ -132,7 +132,7 @@ static void report_shape(bn_arena *arena, void *argument) {
           bn_format_shape(arena, m->tensor->rank, m->tensor->shape));
 }
 
-void bn_check_input(const bn_input_port *input, const burnish_tensor *tensor) {
+size_t bn_check_input(const bn_input_port *input, const burnish_tensor *tensor) {
   const burnish_port *port = &input->port;
   const size_t size = bn_tensor_size(tensor, BURNISH_BAD_INPUT);
   if (tensor->dtype != port->dtype) {
@@ -144,6 +144,7 @@ void bn_check_input(const bn_input_port *input, const burnish_tensor *tensor) {
     fits = port->shape[axis] < 0 || port->shape[axis] == tensor->shape[axis];
   if (!fits) bn_raise(bn_try_with_arena(report_shape, &(mismatch){port, tensor}));
   if (size && !tensor->data) bn_fail(BURNISH_BAD_INPUT, "its data is NULL");
+  return size;
 }
 
 // The first input, and its axis, that has the symbol.

@@ -25,8 +25,8 @@ bn_interface *bn_make_interface(bn_arena *arena, const bn_model *model, const bu
 void bn_lower_for(bn_graph *graph, const bn_model *model, const bn_interface *interface, const bn_range *ranges,
                   const int *aliases);
 
-// Checks one input against what the model declares.
-void bn_check_input(const bn_input_port *input, const burnish_tensor *tensor);
+// Checks one input against what the model declares, and gives its bytes.
+size_t bn_check_input(const bn_input_port *input, const burnish_tensor *tensor);
 // The symbols' values for these inputs, which must agree on those that they share.
 void bn_read_symbols(const bn_interface *interface, const burnish_tensor *inputs, int64_t *symbols);
 // The first profile that holds these values. Fails, naming the input, if there is none.

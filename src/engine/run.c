@@ -67,7 +67,7 @@ static bool place_inputs(burnish_context *context) {
     void **address = &context->input_addresses.items[i];
     *address = input->data;
     if (is_usable(context, input->data, input->memory, input->dtype)) continue;
-    const size_t size = bn_tensor_size(input, BURNISH_INTERNAL);
+    const size_t size = context->input_sizes[i];
     *address = bn_reserve(&context->setups, &context->input_blocks[i], size);
     if (size) context->backend->copy(context->backend, *address, input->data, size, context->stream);
     on_host |= size && input->memory == BURNISH_HOST;
@@ -75,11 +75,22 @@ static bool place_inputs(burnish_context *context) {
   return on_host;
 }
 
+// Kernels may still need an input after they have begun to write an output, so such an output is copied there last.
+static bool overlaps_input(const burnish_context *context, const void *data, size_t size) {
+  bool overlaps = false;
+  for (int i = 0; i < context->engine->interface->input_count; i++) {
+    const uintptr_t input = (uintptr_t)context->input_addresses.items[i], output = (uintptr_t)data;
+    overlaps |= input < output + size && output < input + context->input_sizes[i];
+  }
+  return overlaps;
+}
+
 static void *place_output(burnish_context *context, int index, const bn_buffer *buffer, const int64_t *symbols) {
   const bn_output_binding *bound = &context->bound_outputs[index];
   const size_t size = bn_buffer_size(buffer, symbols);
   if (bound->data) bn_check_room(context->engine->interface->outputs[index].name, bound, size);
-  if (is_usable(context, bound->data, bound->memory, buffer->type)) return bound->data;
+  if (is_usable(context, bound->data, bound->memory, buffer->type) && !overlaps_input(context, bound->data, size))
+    return bound->data;
   return bn_reserve(&context->setups, &context->output_blocks[index], size);
 }
 
