@@ -265,6 +265,7 @@ def test_progress_is_reported_and_ctrl_c_stops_a_build():
     steps = []
     burnish.build(dense_model(2), device="cpu", progress=lambda *step: steps.append(step))
     assert steps and all(stage and 0 <= done <= total for stage, done, total in steps)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with the signal ignored
     with pytest.raises(KeyboardInterrupt):
         burnish.build(dense_model(2), device="cpu", progress=lambda *step: signal.raise_signal(signal.SIGINT))
 

@@ -44,7 +44,5 @@ void *bn_list_reserve(bn_arena *arena, void *items, int count, int *capacity, si
     (list).items[(list).count++] = pushed;                                                              \
   } while (0)
 // Declares `item` as a pointer to each element in turn.
-// NOLINTBEGIN(bugprone-macro-parentheses): `item` is a name
 #define BN_EACH(item, list) \
   for (__typeof__(*(list).items) *item = (list).items; item && item < (list).items + (list).count; item++)
-// NOLINTEND(bugprone-macro-parentheses)
