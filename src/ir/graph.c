@@ -80,9 +80,16 @@ static fingerprint fingerprint_of(const bn_node *node) {
   return print;
 }
 
+bool bn_has_dims(const bn_node *x, int rank, const bn_dim *dims) {
+  return x->rank == rank && (!rank || !memcmp(x->dims, dims, rank * sizeof(bn_dim)));
+}
+
+void bn_check_rank(int rank) {
+  if (rank > BN_MAX_RANK) bn_fail(BURNISH_UNSUPPORTED, "rank %d is past the limit of %d", rank, BN_MAX_RANK);
+}
+
 static void check_shape(bn_graph *graph, const bn_node *node) {
-  if (node->rank > BN_MAX_RANK)
-    bn_fail(BURNISH_UNSUPPORTED, "rank %d is past the limit of %d", node->rank, BN_MAX_RANK);
+  bn_check_rank(node->rank);
   burnish_tensor least = {node->type, node->rank};
   for (int axis = 0; axis < node->rank; axis++) {
     bn_dim size = node->dims[axis];

@@ -136,6 +136,8 @@ bn_node *bn_broadcast(bn_node *x, int rank, const bn_dim *dims);  // NumPy's rul
 // Surrounds `x` with the rank-0 `value`. A negative amount crops.
 bn_node *bn_pad(bn_node *x, const bn_dim *before, const bn_dim *after, bn_node *value);
 bn_node *bn_concat(int count, bn_node *const *parts, int axis);
+// Integers of any type as int64, broadcast to `dims`.
+bn_node *bn_as_indices(bn_node *x, int rank, const bn_dim *dims);
 // result[i...] = x[j...], where j[a] is i[sources[a]] or, where sources[a] is -1, the next of `indices` at [i...].
 // The indices are integers, broadcast to `dims`. A negative one counts from the end; one out of range is a run-time
 // error.
@@ -176,6 +178,9 @@ bn_node *bn_attention(bn_node *q, bn_node *k, bn_node *v, bn_node *bias, double 
 
 // ---- Looking at values while building
 
+bool bn_has_dims(const bn_node *x, int rank, const bn_dim *dims);
+// Fails if it is past the limit.
+void bn_check_rank(int rank);
 // NumPy's rule for one axis. Two sizes that both vary are claimed to be equal. NULL if they cannot be broadcast.
 bn_dim bn_broadcast_dim(bn_dim a, bn_dim b);
 // The elements of a small integer tensor as dims; `x->count` must be constant. Where data decides them, each

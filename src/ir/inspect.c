@@ -55,12 +55,6 @@ void bn_print_graph(bn_text *text, bn_graph *graph) {
   BN_EACH (output, graph->outputs) bn_append(text, "output %%%d\n", (*output)->id);
 }
 
-static bool same_shape(const bn_node *a, const bn_node *b) {
-  bool same = a->rank == b->rank;
-  for (int axis = 0; same && axis < a->rank; axis++) same = a->dims[axis] == b->dims[axis];
-  return same;
-}
-
 void bn_verify(bn_graph *graph) {
   const bn_nodes live = bn_live_nodes(graph);
   BN_EACH (each, live) {
@@ -71,7 +65,7 @@ void bn_verify(bn_graph *graph) {
       const bool moves =
           node->kind == BN_RESHAPE || node->kind == BN_VIEW || node->kind == BN_PAD || node->kind == BN_CONCAT;
       BN_ASSERT(input->graph == graph && input->id < node->id);
-      BN_ASSERT(!by_element || same_shape(input, node));
+      BN_ASSERT(!by_element || bn_has_dims(input, node->rank, node->dims));
       BN_ASSERT(!moves || input->type == node->type);
     }
   }

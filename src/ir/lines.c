@@ -38,13 +38,6 @@ bn_node *bn_sort(bn_node *x, int axis, bn_dim count, bool descending) {
   return bn_slice(along_lines(sort, axis, x), axis, bn_int(x->graph, 0), count, 1);
 }
 
-static bn_node *indices_for(bn_node *indices, const bn_node *updates) {
-  if (bn_is_float(indices->type) || indices->type == BURNISH_BOOL) {
-    bn_fail(BURNISH_BAD_MODEL, "indices must be integers, got %s", bn_describe(indices));
-  }
-  return bn_broadcast(bn_cast(indices, BURNISH_INT64), updates->rank, updates->dims);
-}
-
 bn_node *bn_scatter(bn_function function, bn_node *x, bn_node *indices, bn_node *updates, int axis) {
   bn_dim dims[BN_MAX_RANK];
   bool fits = updates->type == x->type && updates->rank == x->rank;
@@ -56,14 +49,14 @@ bn_node *bn_scatter(bn_function function, bn_node *x, bn_node *indices, bn_node 
     bn_fail(BURNISH_BAD_MODEL, "cannot scatter %s into %s along axis %d", bn_describe(updates), bn_describe(x), axis);
   if (x->type == BURNISH_BOOL && function == BN_ADD_FN) function = BN_MAX_FN;
   updates = bn_reshape(updates, x->rank, dims);
-  bn_node *inputs[] = {indices_for(indices, updates), updates, x};
+  bn_node *inputs[] = {bn_as_indices(indices, updates->rank, updates->dims), updates, x};
   return along_lines(
       (bn_node){.kind = BN_SCATTER, .type = x->type, .input_count = 3, .inputs = inputs, .with.function = function},
       axis, x);
 }
 
 bn_node *bn_rearrange(bn_node *places, bn_node *updates, int axis) {
-  bn_node *inputs[] = {indices_for(places, updates), updates};
+  bn_node *inputs[] = {bn_as_indices(places, updates->rank, updates->dims), updates};
   return along_lines(
       (bn_node){
           .kind = BN_SCATTER, .type = updates->type, .input_count = 2, .inputs = inputs, .with.function = BN_COPY_FN},

@@ -7,14 +7,6 @@ static const char *shape_text(const bn_node *near, int rank, const bn_dim *dims)
   return bn_format_dims(near->graph->arena, rank, dims);
 }
 
-static bool has_dims(const bn_node *x, int rank, const bn_dim *dims) {
-  return x->rank == rank && (!rank || !memcmp(x->dims, dims, rank * sizeof(bn_dim)));
-}
-
-static void check_rank(int rank) {
-  if (rank > BN_MAX_RANK) bn_fail(BURNISH_UNSUPPORTED, "rank %d is past the limit of %d", rank, BN_MAX_RANK);
-}
-
 // Where a reshape only adds and drops axes of size 1, gives for each new axis the old one, or -1.
 static bool match_axes(const bn_node *x, int rank, const bn_dim *dims, int *old_axes) {
   int old = 0;
@@ -52,12 +44,12 @@ static bool regroups_repeats(const bn_node *view, int rank, const bn_dim *dims, 
 }
 
 bn_node *bn_reshape(bn_node *x, int rank, const bn_dim *dims) {
-  check_rank(rank);
+  bn_check_rank(rank);
   if (!bn_claim_equal(x->count, bn_dim_product(&x->graph->dims, dims, rank))) {
     bn_fail(BURNISH_BAD_MODEL, "cannot reshape %s to %s", bn_describe(x), shape_text(x, rank, dims));
   }
   if (x->kind == BN_RESHAPE) x = x->inputs[0];
-  if (has_dims(x, rank, dims)) return x;
+  if (bn_has_dims(x, rank, dims)) return x;
   bn_view_axis axes[BN_MAX_RANK];
   if (x->kind == BN_VIEW && regroups_repeats(x, rank, dims, axes))
     return bn_view(x->inputs[0], rank, axes, x->with.starts);
@@ -140,7 +132,7 @@ static bool keeps_order(const view *v) {
 }
 
 bn_node *bn_view(bn_node *x, int rank, const bn_view_axis *axes, const bn_dim *starts) {
-  check_rank(rank);
+  bn_check_rank(rank);
   view v = {x, rank};
   bn_dim dims[BN_MAX_RANK];
   for (int axis = 0; axis < x->rank; axis++) v.starts[axis] = starts ? starts[axis] : bn_int(x->graph, 0);
@@ -226,8 +218,8 @@ static int broadcast_step(bn_dim from, bn_dim to) {
 }
 
 bn_node *bn_broadcast(bn_node *x, int rank, const bn_dim *dims) {
-  if (has_dims(x, rank, dims)) return x;
-  check_rank(rank);
+  if (bn_has_dims(x, rank, dims)) return x;
+  bn_check_rank(rank);
   bn_view_axis axes[BN_MAX_RANK];
   bool possible = rank >= x->rank;
   for (int axis = 0; possible && axis < rank; axis++) {
@@ -306,8 +298,15 @@ static bool known_start(bn_node *index, bn_dim size, bn_dim *start) {
   return true;
 }
 
+bn_node *bn_as_indices(bn_node *x, int rank, const bn_dim *dims) {
+  if (bn_is_float(x->type) || x->type == BURNISH_BOOL) {
+    bn_fail(BURNISH_BAD_MODEL, "indices must be integers, got %s", bn_describe(x));
+  }
+  return bn_broadcast(bn_cast(x, BURNISH_INT64), rank, dims);
+}
+
 bn_node *bn_gather(bn_node *x, int rank, const bn_dim *dims, const int *sources, bn_node *const *indices) {
-  check_rank(rank);
+  bn_check_rank(rank);
   bn_node *inputs[1 + BN_MAX_RANK] = {x};
   view v = {x, rank};
   for (int axis = 0; axis < rank; axis++) v.axes[axis] = (bn_view_axis){dims[axis], -1};
@@ -326,11 +325,8 @@ bn_node *bn_gather(bn_node *x, int rank, const bn_dim *dims, const int *sources,
       continue;
     }
     bn_node *index = indices[input_count - 1];
-    if (bn_is_float(index->type) || index->type == BURNISH_BOOL) {
-      bn_fail(BURNISH_BAD_MODEL, "indices must be integers, got %s", bn_describe(index));
-    }
+    inputs[input_count++] = bn_as_indices(index, rank, dims);
     is_view = is_view && known_start(index, x->dims[from], &v.starts[from]);
-    inputs[input_count++] = bn_broadcast(bn_cast(index, BURNISH_INT64), rank, dims);
   }
   if (is_view) return bn_view(x, rank, v.axes, v.starts);
   return bn_intern(x->graph, &(bn_node){.kind = BN_GATHER,

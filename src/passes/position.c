@@ -1,7 +1,5 @@
 #include "passes/position.h"
 
-#include <string.h>
-
 #include "passes/rewrite.h"
 
 bn_affine bn_affine_constant(const bn_domain *domain, bn_dim offset) {
@@ -102,10 +100,7 @@ static void next_boundary(const bn_position *old, const bn_node *node, int *old_
 }
 
 bool bn_restate(const bn_domain *domain, bn_position *position, const bn_node *node, bn_split *split) {
-  if (position->rank == node->rank &&
-      (!node->rank || !memcmp(position->shape, node->dims, node->rank * sizeof(bn_dim)))) {
-    return true;
-  }
+  if (bn_has_dims(node, position->rank, position->shape)) return true;
   bn_position restated = {node->rank};
   for (int axis = 0; axis < node->rank; axis++) restated.shape[axis] = node->dims[axis];
   for (int old_end = 0, new_end = 0; new_end < node->rank;) {
